@@ -1,0 +1,55 @@
+"""Mixture of experts: choosing a few MLPs for each token, and running them."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from refimpl.ops.activations import gate, sigmoid
+from refimpl.ops.linear import linear
+from refimpl.ops.types import Activation
+
+
+def route(
+    logits: np.ndarray,
+    top_k: int,
+    scoring: Literal["softmax", "sigmoid"],
+    bias: np.ndarray | None = None,
+    expert_scales: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Router logits [T, X] -> the chosen experts, int32 [T, K], and their shares [T, K].
+
+    The best come first, the lower number on a tie. `bias` [X] sways the choice but not the shares.
+    Shares add up to 1 before `expert_scales` [X] multiplies them.
+    """
+    if scoring == "softmax":
+        scores = np.exp(logits - logits.max(axis=-1, keepdims=True))
+        scores /= scores.sum(axis=-1, keepdims=True)
+    else:
+        scores = sigmoid(logits)
+    merit = scores if bias is None else scores + bias
+    chosen = np.argsort(-merit, axis=-1, kind="stable")[:, :top_k].astype(np.int32)
+    shares = np.take_along_axis(scores, chosen, axis=-1)
+    shares /= shares.sum(axis=-1, keepdims=True)
+    return chosen, shares if expert_scales is None else shares * expert_scales[chosen]
+
+
+def mix_experts(
+    x: np.ndarray,
+    chosen: np.ndarray,
+    shares: np.ndarray,
+    gate_proj: Sequence[np.ndarray],
+    up_proj: Sequence[np.ndarray],
+    down_proj: Sequence[np.ndarray],
+    activation: Activation,
+) -> np.ndarray:
+    """The chosen experts' gated MLPs, weighted and added. x [T, E], chosen and shares [T, K] -> [T, E].
+
+    gate_proj and up_proj are [X][F, E] and down_proj is [X][E, F]. Only the chosen experts' weights are read.
+    """
+    out = np.zeros(x.shape, np.float32)
+    for expert in np.unique(chosen):
+        tokens, ranks = np.nonzero(chosen == expert)
+        inner = gate(linear(x[tokens], up_proj[expert]), linear(x[tokens], gate_proj[expert]), activation)
+        out[tokens] += shares[tokens, ranks, None] * linear(inner, down_proj[expert])
+    return out

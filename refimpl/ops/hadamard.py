@@ -1,0 +1,23 @@
+"""The Walsh-Hadamard transform, which keys and queries go through when keys are quantised."""
+
+from functools import cache
+
+import numpy as np
+
+
+@cache
+def _matrix(size: int) -> np.ndarray:
+    """The orthonormal Hadamard matrix [size, size], for a power of two."""
+    signs = np.ones((1, 1))
+    while len(signs) < size:
+        signs = np.block([[signs, signs], [signs, -signs]])
+    return (signs / np.sqrt(size)).astype(np.float32)
+
+
+def hadamard(x: np.ndarray) -> np.ndarray:
+    """[..., D] -> [..., D]. Spreads an outlier over its head, keeps dot products, and is its own inverse.
+
+    A head whose size is no power of two is cut into pieces of the largest power of two that divides it.
+    """
+    piece = x.shape[-1] & -x.shape[-1]
+    return (x.reshape(-1, piece) @ _matrix(piece)).reshape(x.shape)

@@ -1,0 +1,16 @@
+"""Rotary position embedding."""
+
+import numpy as np
+
+
+def rope(x: np.ndarray, positions: np.ndarray, frequencies: np.ndarray, gain: float = 1.0) -> np.ndarray:
+    """Turn each pair (i, i + P) of a head by position * frequency, and multiply it by `gain`.
+
+    x [T, H, D], positions [T], float32 frequencies [P] -> [T, H, D]. Dimensions from 2P on pass through.
+    Turns add up, so a negative position undoes one.
+    """
+    pairs = len(frequencies)
+    angles = positions.astype(np.float32)[:, None, None] * frequencies  # rounded to float32, as in training
+    cos, sin = np.cos(angles) * np.float32(gain), np.sin(angles) * np.float32(gain)
+    a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)

@@ -1,0 +1,28 @@
+"""The arguments that an op and its CUDA twin share."""
+
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+Array: TypeAlias = Any  # an array on the model's device: NumPy's on the CPU, CuPy's on a GPU
+Activation: TypeAlias = Literal["silu", "gelu", "sigmoid", "softplus"]
+
+
+class Rows(NamedTuple):
+    """One layer's stored keys, or its stored values. Slot `s` is row `s % C` of block `s // C`.
+
+    Blocks may lie far apart in memory, but each block's [G, C, ...] is contiguous.
+    """
+
+    format: str  # "f32", "f16", "q8_0" or "q4_0"
+    codes: Array  # [B, G, C, D] of float32, float16 or int8; in q4_0, [B, G, C, D / 2] of uint8
+    scales: Array  # float16 [B, G, C, D / 32]; the last axis is empty in f32 and f16
+
+
+class BlockTable(NamedTuple):
+    """The chunks to attend to, in logical order, and where each one is.
+
+    A table may be longer than its list of chunks, so that a CUDA graph can keep one buffer:
+    the unused entries come last and hold -1 in both arrays.
+    """
+
+    blocks: Array  # int32 [N], the block that holds each chunk
+    starts: Array  # int32 [N], each chunk's first position, rising
