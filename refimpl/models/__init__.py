@@ -1,0 +1,1 @@
+"""The checkpoint reader, and one file per model family. Start at `llama.py`."""

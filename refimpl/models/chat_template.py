@@ -1,0 +1,46 @@
+"""Rendering a checkpoint's chat template as transformers does. A template is untrusted, so it runs in a sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from refimpl.errors import KVFlashError
+
+Messages = Sequence[Mapping[str, str]]  # each has a "role" and a "content"
+
+
+class _GenerationBlocks(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only has to parse."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
+
+
+def render_chat(template: str, messages: Messages, **variables: Any) -> str:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals |= {"raise_exception": _raise_exception, "strftime_now": datetime.now().strftime}
+    try:
+        return environment.from_string(template).render({"messages": messages, "tools": None} | variables)
+    except Exception as error:  # a template can fail in any way that a Python expression can
+        raise KVFlashError(f"the model's chat template failed: {' '.join(str(error).split())}") from error

@@ -1,0 +1,65 @@
+"""The tensors of a safetensors checkpoint, memory-mapped: nothing is read until it is used."""
+
+import json
+import mmap
+from collections.abc import KeysView
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from refimpl.errors import KVFlashError
+from refimpl.models.config import read_json
+
+INDEX = "model.safetensors.index.json"
+DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+
+
+def shard_names(folder: Path) -> list[str]:
+    if not (folder / INDEX).is_file():
+        return ["model.safetensors"]
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
+        raise KVFlashError(f"{folder / INDEX} needs a weight_map from tensor names to files in its own folder")
+    return sorted(set(shards.values()))
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._entries: dict[str, tuple[memoryview, dict[str, Any]]] = {}
+        for name in shard_names(folder):
+            self._open(folder / name)
+
+    @property
+    def names(self) -> KeysView[str]:
+        return self._entries.keys()
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """A read-only view of the file, in its stored type."""
+        if name not in self._entries:
+            raise KVFlashError(f"the checkpoint in {self.folder} has no tensor {name} (expected shape {list(shape)})")
+        data, entry = self._entries[name]
+        if entry["dtype"] not in DTYPES:
+            raise KVFlashError(
+                f"tensor {name} is {entry['dtype']}, so this checkpoint is quantised; use a BF16, F16 or F32 one"
+            )
+        if tuple(entry["shape"]) != shape:
+            raise KVFlashError(f"tensor {name} has shape {entry['shape']}, and config.json implies {list(shape)}")
+        start, stop = entry["data_offsets"]
+        return np.frombuffer(data[start:stop], DTYPES[entry["dtype"]]).reshape(shape)
+
+    def _open(self, path: Path) -> None:
+        if not path.is_file():
+            raise KVFlashError(f"{path} is missing; kvflash reads safetensors weights, not GGUF or PyTorch files")
+        try:
+            with safe_open(path, framework="numpy"), path.open("rb") as file:  # the library vets the header for us
+                content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except (SafetensorError, OSError) as error:
+            raise KVFlashError(f"{path} is cut off, damaged or unreadable ({error}); download it again") from error
+        # The library hands out copies only, so find each tensor's bytes ourselves.
+        data_start = 8 + int.from_bytes(content[:8], "little")
+        header, data = json.loads(bytes(content[8:data_start])), content[data_start:]
+        self._entries |= {name: (data, entry) for name, entry in header.items() if name != "__metadata__"}

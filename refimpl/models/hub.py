@@ -1,0 +1,74 @@
+"""From a folder or a Hugging Face id to a folder on disk. Only data files are fetched, never code."""
+
+import os
+import re
+from pathlib import Path
+
+from refimpl.errors import KVFlashError
+from refimpl.models.checkpoint import INDEX, shard_names
+
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    INDEX,
+]
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    """The folder with the checkpoint's settings and tokenizer. Its weights come with `fetch_weights`."""
+    folder = Path(source).expanduser()
+    if folder.is_file():
+        raise KVFlashError(f"{source} is a file; give the folder that holds config.json and the safetensors weights")
+    if not folder.is_dir():
+        if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+            raise KVFlashError(f"there is no folder {source}, and that is no Hugging Face id (owner/name) either")
+        folder = _download(source, SMALL_FILES)
+    if not (folder / "config.json").is_file():
+        raise KVFlashError(f"{source} has no config.json, so it is not a Hugging Face checkpoint")
+    return folder
+
+
+def fetch_weights(source: str | os.PathLike[str], folder: Path) -> None:
+    """Download the weights of a Hub model into the `folder` that `locate` gave."""
+    if not Path(source).expanduser().is_dir():
+        _download(str(source), shard_names(folder), revision=folder.name)  # a snapshot is named after its commit
+
+
+def _download(repo: str, names: list[str], revision: str | None = None) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
+
+    folder = None
+    for name in names:
+        try:
+            cached = try_to_load_from_cache(repo, name, revision=revision)
+            if cached is not None and not isinstance(cached, str):
+                continue  # known not to exist
+            path = Path(cached or hf_hub_download(repo, name, revision=revision))
+        except LocalEntryNotFoundError as error:
+            if folder is not None and name in SMALL_FILES and any(folder.glob("*.safetensors")):
+                continue  # offline, with a model that another program downloaded: this file is optional
+            raise KVFlashError(
+                f"{repo} is not on this machine and huggingface.co did not deliver it; "
+                "check the id and the network, or give a local folder"
+            ) from error
+        except EntryNotFoundError as error:
+            if folder is not None and name in SMALL_FILES:
+                continue
+            raise KVFlashError(f"{repo} has no {name}; kvflash reads Hugging Face safetensors checkpoints") from error
+        except HfHubHTTPError as error:
+            raise KVFlashError(
+                f"there is no folder {repo}, and huggingface.co answered {error.response.status_code} for that id; "
+                "check the spelling, or log in with `hf auth login` if the model is gated"
+            ) from error
+        except Exception as error:  # the HTTP client's own errors differ between versions of huggingface_hub
+            cause = " ".join(str(error).split()) or type(error).__name__
+            raise KVFlashError(f"downloading {name} of {repo} failed ({cause}); check the network and disk") from error
+        folder = path.parent
+        revision = folder.name
+    if folder is None:
+        raise KVFlashError(f"{repo} has no {names[0]}; kvflash reads Hugging Face safetensors checkpoints")
+    return folder

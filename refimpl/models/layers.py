@@ -1,0 +1,65 @@
+"""The parts that every family is built from. Each holds its weights and calls its device's ops."""
+
+import numpy as np
+
+from refimpl.errors import KVFlashError
+from refimpl.layout import Heads
+from refimpl.models.config import Config
+from refimpl.models.rotary import RopeSettings
+from refimpl.models.weights import Weights
+from refimpl.ops.types import Activation, Array
+
+
+def read_heads(config: Config, default_size: int) -> Heads:
+    query_heads = config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", query_heads)
+    if query_heads % kv_heads:
+        raise KVFlashError(f"config.json has {query_heads} query heads, which {kv_heads} KV heads cannot share evenly")
+    size = config.count("head_dim", default_size)
+    return Heads(query_heads, kv_heads, size, scale=size**-0.5)
+
+
+class Linear:
+    def __init__(self, weights: Weights, inputs: int, outputs: int, bias: bool = False) -> None:
+        self.ops = weights.ops
+        self.weight = weights.matrix("weight", outputs, inputs)
+        self.bias = weights.vector("bias", outputs) if bias else None
+
+    def __call__(self, x: Array) -> Array:
+        """[T, inputs] -> [T, outputs]."""
+        y = self.ops.linear(x, self.weight)
+        return y if self.bias is None else y + self.bias
+
+
+class RMSNorm:
+    def __init__(self, weights: Weights, size: int, eps: float) -> None:
+        self.ops, self.eps = weights.ops, eps
+        self.weight = weights.vector("weight", size)
+
+    def __call__(self, x: Array) -> Array:
+        """[..., size] -> [..., size]."""
+        return self.ops.rms_norm(x, self.weight, self.eps)
+
+
+class Rope:
+    def __init__(self, weights: Weights, settings: RopeSettings) -> None:
+        self.ops, self.gain = weights.ops, settings.gain
+        self.frequencies = weights.device.upload(np.array(settings.frequencies, np.float32))
+
+    def __call__(self, x: Array, positions: Array) -> Array:
+        """[T, heads, D], [T] -> [T, heads, D]."""
+        return self.ops.rope(x, positions, self.frequencies, self.gain)
+
+
+class GatedMLP:
+    def __init__(
+        self, weights: Weights, width: int, inner: int, activation: Activation = "silu", bias: bool = False
+    ) -> None:
+        self.ops, self.activation = weights.ops, activation
+        self.gate_proj = Linear(weights.under("gate_proj"), width, inner, bias)
+        self.up_proj = Linear(weights.under("up_proj"), width, inner, bias)
+        self.down_proj = Linear(weights.under("down_proj"), inner, width, bias)
+
+    def __call__(self, x: Array) -> Array:
+        """[T, E] -> [T, E]."""
+        return self.down_proj(self.ops.gate(self.up_proj(x), self.gate_proj(x), self.activation))

@@ -1,0 +1,27 @@
+"""Qwen3: Llama, with each head's query and key normalised before RoPE. Every layer is paged."""
+
+from refimpl.models import llama
+from refimpl.models.config import Config
+from refimpl.models.layers import RMSNorm
+from refimpl.models.weights import Weights
+from refimpl.ops.types import Array
+
+
+class Attention(llama.Attention):
+    def __init__(self, config: Config, weights: Weights, layer: int) -> None:
+        config.only("use_sliding_window", False)
+        super().__init__(config, weights, layer)
+        eps = config.number("rms_norm_eps", 1e-6)
+        self.q_norm = RMSNorm(weights.under("q_norm"), self.heads.size, eps)
+        self.k_norm = RMSNorm(weights.under("k_norm"), self.heads.size, eps)
+
+    def default_head_size(self, config: Config) -> int:
+        return 128
+
+    def project(self, x: Array) -> tuple[Array, Array, Array]:
+        q, k, v = super().project(x)
+        return self.q_norm(q), self.k_norm(k), v
+
+
+class Qwen3(llama.Llama):
+    attention = Attention

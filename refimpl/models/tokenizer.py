@@ -1,0 +1,118 @@
+"""Text to token ids and back, keeping what a user wrote apart from the model's control tokens."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from refimpl.errors import KVFlashError
+from refimpl.models.chat_template import Messages, render_chat
+from refimpl.models.config import read_json
+
+UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
+
+
+class Tokenizer:
+    """tokenizer.json, with the chat template and the token names that lie beside it."""
+
+    def __init__(self, folder: Path, raw_bos: int | None = None) -> None:
+        """`raw_bos` is an id that must start every text, whether or not tokenizer.json adds it."""
+        try:
+            self._parsing = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # the library raises nothing narrower
+            raise KVFlashError(f"{folder / 'tokenizer.json'} is damaged ({error}); download it again") from error
+        self._parsing.no_truncation()
+        self._parsing.no_padding()
+        added = self._parsing.get_added_tokens_decoder()
+        self._special = {id_: token.content for id_, token in added.items() if token.special}
+        self._raw_bos = raw_bos
+
+        settings_file = folder / "tokenizer_config.json"
+        settings = read_json(settings_file) if settings_file.is_file() else {}
+        self.named_tokens = {  # "eos_token": "<|im_end|>" and the like, which templates refer to
+            name: value.get("content") if isinstance(value, dict) else value
+            for name, value in settings.items()
+            if name.endswith("_token") and isinstance(value, str | dict)
+        }
+        self.chat_template = _read_template(folder, settings)
+
+    @property
+    def eos_id(self) -> int | None:
+        spelling = self.named_tokens.get("eos_token")
+        return self._parsing.token_to_id(spelling) if spelling else None
+
+    def encode(self, text: str) -> list[int]:
+        """Plain text. Nothing is added, and the spelling of a special token stays text."""
+        return self._literal.encode(text, add_special_tokens=False).ids
+
+    def encode_raw(self, text: str) -> list[int]:
+        """A whole prompt, special tokens as spelled, starting with the model's BOS (if it has one) exactly once."""
+        ids = self._parsing.encode(text, add_special_tokens=False).ids
+        probe = self._parsing.encode("a")
+        added = [id_ for id_, mask in zip(probe.ids[:1], probe.special_tokens_mask, strict=False) if mask]
+        bos = added if self._raw_bos is None else [self._raw_bos]
+        return ids if ids[: len(bos)] == bos else bos + ids
+
+    def render_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
+        if self.chat_template is None:
+            raise KVFlashError("this model has no chat template; give it raw text (--raw)")
+        variables = self.named_tokens | variables | {"add_generation_prompt": add_generation_prompt}
+        return render_chat(self.chat_template, messages, **variables)
+
+    def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
+        """A conversation in the model's template. Only the template can produce a special token."""
+        contents = "".join(message["content"] for message in messages)
+        marker = next(char for char in map(chr, itertools.count(0xF0000)) if char not in contents)
+        broken = [{**message, "content": self._break_spellings(message["content"], marker)} for message in messages]
+        text = self.render_chat(broken, add_generation_prompt, **variables)
+        encoding = self._parsing.encode(text, add_special_tokens=False)
+
+        # Between special tokens, any stretch that holds a marker is encoded again without it, as plain text.
+        ids: list[int] = []
+        tokens = zip(encoding.ids, encoding.offsets, strict=True)
+        for _, group in itertools.groupby(tokens, key=lambda token: token[0] in self._special):
+            stretch_ids, offsets = zip(*group, strict=True)
+            stretch = text[offsets[0][0] : offsets[-1][1]]
+            ids += self.encode(stretch.replace(marker, "")) if marker in stretch else stretch_ids
+        return ids
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        """With `special`, special tokens are spelled out rather than dropped."""
+        return self._parsing.decode(list(ids), skip_special_tokens=not special)
+
+    def stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """Text as the ids arrive. A character that spans several tokens comes out whole."""
+        before: list[int] = []  # decoded along, because a token's leading space can depend on what precedes it
+        pending: list[int] = []
+        for id_ in ids:
+            pending.append(id_)
+            piece = self.decode(before + pending)[len(self.decode(before)) :]
+            if piece and not piece.endswith(UNFINISHED):
+                yield piece
+                before, pending = pending, []
+        if piece := self.decode(before + pending)[len(self.decode(before)) :]:
+            yield piece
+
+    @cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        literal = tokenizers.Tokenizer.from_str(self._parsing.to_str())
+        literal.encode_special_tokens = True
+        return literal
+
+    def _break_spellings(self, text: str, marker: str) -> str:
+        """Put `marker` after the first character of every special token's spelling."""
+        present = [re.escape(spelling) for spelling in self._special.values() if spelling in text]
+        return re.sub(f"(?=(?:{'|'.join(present)}))(.)", rf"\1{marker}", text, flags=re.DOTALL) if present else text
+
+
+def _read_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (folder / "chat_template.jinja").is_file():
+        return (folder / "chat_template.jinja").read_text(encoding="utf-8")
+    template = settings.get("chat_template")
+    if isinstance(template, list):  # several, by name
+        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template
