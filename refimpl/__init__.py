@@ -1,0 +1,8 @@
+"""KVFlash: an LLM's KV cache in a fixed pool. These names are the public interface; `context.py` is the way in."""
+
+from refimpl.context import Context
+from refimpl.errors import KVFlashError
+from refimpl.models.load import load_model
+from refimpl.policies.policy import Policy
+
+__all__ = ["Context", "KVFlashError", "Policy", "load_model"]

@@ -1,5 +1,6 @@
 """The one exception that bad input raises, and the checks that most callers share."""
 
+from collections.abc import Iterable
 from numbers import Integral
 
 
@@ -12,3 +13,17 @@ def whole_number(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise KVFlashError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)
+
+
+def token_ids(ids: object, vocab_size: int) -> list[int]:
+    """Return `ids` as a list of ints, or refuse the first that is no token."""
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        raise KVFlashError(f"expected a sequence of token ids, not {type(ids).__name__}; encode text first")
+    checked = []
+    for index, id_ in enumerate(ids):
+        if isinstance(id_, bool) or not isinstance(id_, Integral):
+            raise KVFlashError(f"token ids are whole numbers, and item {index} is a {type(id_).__name__}")
+        if not 0 <= int(id_) < vocab_size:
+            raise KVFlashError(f"token id {id_} (item {index}) is out of range: the vocabulary is 0..{vocab_size - 1}")
+        checked.append(int(id_))
+    return checked

@@ -1,0 +1,226 @@
+"""The one loop that joins a model, its caches and a policy. This is the place to start reading."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from refimpl.decoding.sampling import Sampler
+from refimpl.errors import KVFlashError, token_ids, whole_number
+from refimpl.interrupts import uninterrupted
+from refimpl.models.model import Model
+from refimpl.ops.types import Array
+from refimpl.policies.policy import Evidence
+from refimpl.policies.registry import make_policy
+from refimpl.sequence import Sequence, settings_for
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Bytes as they are now; counts and seconds since the context was made, loaded or reset."""
+
+    pool_bytes: int  # K and V, allocated on the device
+    resident_bytes: int  # the part of that which holds chunks
+    host_bytes: int
+    page_outs: int
+    page_ins: int
+    reselects: int  # those that were not skipped
+    rescoring_seconds: float
+
+
+class Context:
+    """One text, read and continued by a model whose KV cache lives in a pool of fixed size.
+
+    pool            slots on the device, a multiple of `chunk`; None is the full cache
+    policy          "lru", "qk", "scan", or an object like `Policy`
+    kv              "f32", "f16", "q8_0" or "q4_0"; None is the device's default
+    chunk           the positions that are paged together
+    sinks, tail     how many chunks stay resident at the start of the text, and before the one being written
+    tau             the fewest generated tokens between two reselects
+    max_ctx         the longest text; None is the model's own limit
+    placement_seed  shuffles the order in which blocks are handed out, which changes no result
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        pool: int | None = 768,
+        policy: object = "scan",
+        kv: str | None = None,
+        chunk: int = 64,
+        sinks: int = 1,
+        tail: int = 4,
+        tau: int = 64,
+        max_ctx: int | None = None,
+        placement_seed: int | None = None,
+    ) -> None:
+        self.model = model
+        self.settings = settings_for(
+            model, pool, kv, max_ctx, chunk=chunk, sinks=sinks, tail=tail, tau=tau, placement_seed=placement_seed
+        )
+        self._policy = make_policy(policy)
+        self._sequence = Sequence(model, self.settings)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the text and its pins. The memory stays allocated."""
+        with uninterrupted():
+            self._policy.reset()
+            self._sequence.reset()
+            self._countdown: int | None = None  # generated tokens until the next reselect
+            self._reselects, self._rescoring_seconds = 0, 0.0
+            self.stop_reason: Literal["stop", "max_tokens", "max_ctx"] | None = None  # of the last `generate`
+
+    def __len__(self) -> int:
+        return len(self._sequence.tokens)
+
+    def __bool__(self) -> bool:
+        return True  # even when empty
+
+    @property
+    def tokens(self) -> list[int]:
+        return list(self._sequence.tokens)
+
+    @property
+    def logits(self) -> np.ndarray | None:
+        """For the next token: float32 [V]. None while the context is empty."""
+        return None if self._sequence.logits is None else self._sequence.logits.copy()
+
+    def resident_chunks(self) -> list[int]:
+        return self._sequence.table.resident()
+
+    @property
+    def scores(self) -> dict[int, float]:
+        """Of the chunks that competed in the last reselect."""
+        return dict(self._sequence.table.scores)
+
+    @property
+    def stats(self) -> Stats:
+        pager = self._sequence.pager
+        return Stats(
+            pool_bytes=pager.pool.memory.nbytes,
+            resident_bytes=len(pager.table.block_of) * pager.pool.block_bytes,
+            host_bytes=pager.host.nbytes,
+            page_outs=pager.event_counts["page_out"],
+            page_ins=pager.event_counts["page_in"],
+            reselects=self._reselects,
+            rescoring_seconds=self._rescoring_seconds,
+        )
+
+    def pin(self, start: int, stop: int) -> None:
+        """Keep positions start to stop - 1 resident: recalled now if absent, held once written if not yet."""
+        start = whole_number("a pin's start", start, least=0)
+        stop = whole_number("a pin's stop", stop, least=start + 1)
+        if stop > self.settings.max_ctx:
+            raise KVFlashError(f"cannot pin up to {stop:,}: max_ctx is {self.settings.max_ctx:,}")
+        self._sequence.pager.change(lambda table: table.pin(start, stop))
+
+    def feed(
+        self,
+        ids: Iterable[int],
+        lookahead: bool = False,
+        all_logits: bool = False,
+        *,
+        progress: Callable[[int], object] | None = None,
+    ) -> np.ndarray:
+        """Read tokens, and return the logits after the last [V], or with `all_logits` after each [len(ids), V].
+
+        Use `lookahead` when the ids end in a question: what it asks about is recalled before it is read.
+        `progress` is called with the context's length after each batch.
+        """
+        ids = token_ids(ids, self.model.vocab_size)
+        if not ids:
+            raise KVFlashError("the prompt is empty; give at least one token")
+        self._sequence.check_room(len(self) + len(ids))
+
+        rows: list[np.ndarray] = []
+
+        def prefill(part: list[int]) -> None:
+            for logits in self._sequence.feed(part, all_logits):
+                if not all_logits:
+                    rows.clear()
+                rows.append(logits)
+                if progress:
+                    progress(len(self))
+
+        if lookahead:
+            window = self.settings.lookahead
+            prefill(ids[:-window])
+            self._reselect(upcoming=ids[-window:])
+            prefill(ids[-window:])
+        else:
+            prefill(ids)
+        return np.concatenate(rows) if all_logits else rows[-1][-1]
+
+    def generate(
+        self,
+        max_tokens: int,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        stop: Iterable[int] | None = None,
+        *,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+    ) -> Iterator[int]:
+        """Continue the text. A token is in the context by the time that it is yielded, a stop token too.
+
+        `stop` is the ids that end the answer: None is the model's own, and [] is none.
+        """
+        max_tokens = whole_number("max_tokens", max_tokens, least=0)
+        sampler = Sampler(temperature, top_k, top_p, seed)
+        stop_ids = self.model.stop_ids if stop is None else frozenset(token_ids(stop, self.model.vocab_size))
+        if max_tokens:
+            self._next_logits()  # so that an empty context is refused now, not at the first token
+        return self._decode(max_tokens, sampler, stop_ids)
+
+    def _decode(self, max_tokens: int, sampler: Sampler, stop_ids: frozenset[int]) -> Iterator[int]:
+        self.stop_reason = None
+        for _ in range(max_tokens):
+            if len(self) == self.settings.max_ctx:
+                self.stop_reason = "max_ctx"
+                return
+            token = sampler.choose(self._next_logits(), position=len(self))
+            if self._countdown == 0:
+                self._reselect(upcoming=[])
+            length, countdown = len(self), self._countdown or self._interval()
+            try:
+                self._sequence.run([token])
+            finally:  # even after a Ctrl-C, the token counts if it is in
+                self._countdown = countdown - (len(self) - length)
+            yield token
+            if token in stop_ids:
+                self.stop_reason = "stop"
+                return
+        self.stop_reason = "max_tokens"
+
+    def _reselect(self, upcoming: list[int]) -> None:
+        """Ask the policy for scores and make the best chunks resident. Skipped or not, the countdown restarts."""
+        interval = self._interval()
+        scores = None
+        if self._policy.scoring and not self._sequence.table.all_resident:
+            queries = self._probe(upcoming) if upcoming else self._sequence.latest_queries(self.settings.lookahead)
+            started = time.perf_counter()
+            scores = self._policy.scores(Evidence(self._sequence, queries, upcoming))
+            self._rescoring_seconds += time.perf_counter() - started
+        with uninterrupted():
+            if scores is not None:
+                self._sequence.pager.change(lambda table: table.reselect(scores.tolist()))
+                self._reselects += 1
+            self._countdown = interval
+
+    def _probe(self, ids: list[int]) -> Array:
+        """Run the ids for their queries alone, and take everything else back -> [L, len(ids), H, D]."""
+        with self._sequence.tentatively():
+            for _ in self._sequence.feed(ids):
+                pass
+            return self._sequence.latest_queries(len(ids))
+
+    def _interval(self) -> int:
+        return max(self.settings.tau, self._policy.interval(len(self)))
+
+    def _next_logits(self) -> np.ndarray:
+        if self._sequence.logits is None:
+            raise KVFlashError("there is nothing to continue; feed a prompt first")
+        return self._sequence.logits

@@ -1,0 +1,49 @@
+"""The host's copy of every chunk that has ever left the pool, byte for byte."""
+
+import numpy as np
+
+from refimpl.device import Device
+from refimpl.errors import KVFlashError
+from refimpl.memory import available_host_memory, format_bytes
+
+SLAB_BYTES = 64 << 20  # pinning memory is slow, so it is taken in large pieces
+SLAB_CHUNKS = 256  # at most, so that a tiny model takes little
+
+
+class HostStore:
+    def __init__(self, device: Device, block_bytes: int) -> None:
+        self._device, self._block_bytes = device, block_bytes
+        self._per_slab = max(1, min(SLAB_CHUNKS, SLAB_BYTES // block_bytes))
+        self._slabs: list[np.ndarray] = []
+        self.held: set[int] = set()
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.held) * self._block_bytes
+
+    def __getitem__(self, chunk: int) -> np.ndarray:
+        """The place of a chunk that has been reserved: uint8 [block bytes]."""
+        slab, index = divmod(chunk, self._per_slab)
+        return self._slabs[slab][index]
+
+    def check_room(self, chunks: int) -> None:
+        """Refuse a text of this many chunks if the machine cannot hold it."""
+        missing = (chunks - len(self._slabs) * self._per_slab) * self._block_bytes
+        if missing > 0 and missing > (available := available_host_memory()):
+            raise self._no_room(chunks, f"only {format_bytes(available)} of memory is free")
+
+    def reserve(self, chunks: int) -> None:
+        """Make sure that the first `chunks` chunks have a place."""
+        self.check_room(chunks)
+        while len(self._slabs) * self._per_slab < chunks:
+            try:
+                slab = self._device.host_memory(self._per_slab * self._block_bytes)
+            except MemoryError as error:
+                raise self._no_room(chunks, "the system refused that memory") from error
+            self._slabs.append(slab.reshape(self._per_slab, self._block_bytes))
+
+    def _no_room(self, chunks: int, reason: str) -> KVFlashError:
+        return KVFlashError(
+            f"the host store needs {format_bytes(chunks * self._block_bytes)} and {reason}; "
+            "use a shorter text, a lower max_ctx or a smaller KV format"
+        )

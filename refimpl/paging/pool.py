@@ -1,0 +1,56 @@
+"""Blocks of keys and values on the device."""
+
+import math
+
+import numpy as np
+
+from refimpl.device import Device
+from refimpl.layout import Heads
+from refimpl.ops.formats import KVFormat
+from refimpl.ops.types import BlockTable, Rows
+
+
+class Pool:
+    """A block is one run of bytes, so that a chunk moves in one copy:
+
+        | keys: codes of each layer, scales of each layer | values: the same |
+
+    Keys come first and together, so that a policy can fetch them without the values.
+    """
+
+    def __init__(
+        self, device: Device, blocks: int, layers: int, heads: Heads, chunk: int, kv: KVFormat, keys_only: bool = False
+    ) -> None:
+        self.key_bytes = layers * heads.kv_heads * chunk * kv.row_bytes(heads.size)
+        self.block_bytes = self.key_bytes if keys_only else 2 * self.key_bytes
+        self.memory = device.zeros((blocks, self.block_bytes), np.uint8)
+
+        codes_shape = (layers, heads.kv_heads, chunk, kv.codes_per_row(heads.size))
+        scales_shape = (layers, heads.kv_heads, chunk, kv.scales_per_row(heads.size))
+        code_bytes = math.prod(codes_shape) * np.dtype(kv.code_dtype).itemsize
+
+        def rows_at(offset: int) -> list[Rows]:
+            codes = device.view(self.memory, offset, codes_shape, kv.code_dtype)
+            scales = device.view(self.memory, offset + code_bytes, scales_shape, np.float16)
+            return [Rows(kv.name, codes[:, layer], scales[:, layer]) for layer in range(layers)]
+
+        self.keys = rows_at(0)
+        self.values = [] if keys_only else rows_at(self.key_bytes)
+
+
+class DeviceTable:
+    """A block table in one device buffer that never moves, as a CUDA graph requires."""
+
+    def __init__(self, device: Device, blocks: int, chunk: int) -> None:
+        self._device, self._chunk = device, chunk
+        self._buffer = device.zeros((2, blocks), np.int32)
+        self.table = BlockTable(blocks=self._buffer[0], starts=self._buffer[1])
+        self.show({})
+
+    def show(self, block_of: dict[int, int]) -> None:
+        """List these chunks in logical order. That order is why placement cannot change a single bit."""
+        chunks = sorted(block_of)
+        entries = np.full(self._buffer.shape, -1, np.int32)
+        entries[0, : len(chunks)] = [block_of[chunk] for chunk in chunks]
+        entries[1, : len(chunks)] = [chunk * self._chunk for chunk in chunks]
+        self._device.write(self._buffer, entries)

@@ -1,0 +1,57 @@
+"""The numbers that shape a cache, checked once."""
+
+from dataclasses import dataclass
+
+from refimpl.errors import KVFlashError, whole_number
+from refimpl.ops.formats import KVFormat, kv_format
+from refimpl.paging.page_table import smallest_pool
+
+LOOKAHEAD = 32  # tokens: enough for a short question and the chat template after it
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`Context` says what each one means."""
+
+    pool: int | None
+    kv: str
+    max_ctx: int
+    chunk: int = 64
+    sinks: int = 1
+    tail: int = 4
+    tau: int = 64
+    placement_seed: int | None = None
+
+    def __post_init__(self) -> None:
+        kv_format(self.kv)
+        least = {"max_ctx": 1, "chunk": 1, "sinks": 0, "tail": 1, "tau": 1}
+        least |= {name: 0 for name in ("pool", "placement_seed") if getattr(self, name) is not None}
+        for name, bound in least.items():
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), bound))
+        if self.pool is None:
+            return
+        smallest = smallest_pool(self.sinks, self.tail) * self.chunk
+        if self.pool < smallest:
+            raise KVFlashError(
+                f"a pool of {self.pool} slots is too small: the sinks, the tail, the head and one chunk to evict "
+                f"need at least {smallest}"
+            )
+        if self.pool % self.chunk:
+            raise KVFlashError(f"the pool must be a multiple of the chunk size, {self.chunk}, and {self.pool} is not")
+
+    @property
+    def format(self) -> KVFormat:
+        return kv_format(self.kv)
+
+    @property
+    def blocks(self) -> int:
+        """The full cache is a pool with a block for every chunk there can be."""
+        return self.chunks_in(self.max_ctx if self.pool is None else self.pool)
+
+    @property
+    def lookahead(self) -> int:
+        """The tokens that a lookahead probes, and so the furthest that a cache must be able to rewind."""
+        return min(LOOKAHEAD, self.tail * self.chunk)
+
+    def chunks_in(self, length: int) -> int:
+        return -(-length // self.chunk)

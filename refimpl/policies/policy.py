@@ -1,0 +1,66 @@
+"""What a policy is, and what it gets to look at."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from refimpl.ops.types import Array, Rows
+from refimpl.sequence import Sequence
+
+
+class Evidence:
+    """A read-only view of the run at one reselect."""
+
+    def __init__(self, sequence: Sequence, queries: Array, upcoming: list[int]) -> None:
+        self._sequence = sequence
+        self.model, self.settings = sequence.model, sequence.settings
+        self.device = sequence.device
+        self.ops: Any = sequence.device.ops
+        self.paged = sequence.cache.paged  # the paged layers' heads and RoPE frequencies
+
+        self.chunks = sequence.table.chunks  # how many scores are wanted
+        self.candidates = sequence.table.unprotected()  # the chunks whose scores count; all are complete
+        self.upcoming = upcoming  # in a lookahead, the tokens that are about to be fed
+        self.queries = queries  # the latest, after RoPE, on the device: [L, W, H, D]
+        end = len(sequence.tokens) + len(upcoming)
+        self.query_positions = np.arange(end - queries.shape[1], end, dtype=np.int32)
+
+    @property
+    def tokens(self) -> list[int]:
+        return list(self._sequence.tokens)
+
+    def stored_keys(self, chunks: list[int]) -> Iterator[tuple[list[int], list[Rows]]]:
+        """The keys of any chunks, on the device as they are stored: (a few of the chunks, each layer's rows)."""
+        return self._sequence.pager.stage_keys(chunks)
+
+    def spread(self, candidate_scores: ArrayLike) -> np.ndarray:
+        """One score per candidate -> one per chunk [N], with NaN for the protected chunks."""
+        scores = np.full(self.chunks, np.nan)
+        scores[self.candidates] = candidate_scores
+        return scores
+
+
+class Policy:
+    """Only `scores` has to be written."""
+
+    scoring = True  # False promises that `scores` gives None, which saves the lookahead's probe
+
+    def scores(self, evidence: Evidence) -> ArrayLike | None:
+        """One score per chunk [N], higher to keep; NaN for "cannot tell". None leaves residency as it is."""
+        raise NotImplementedError
+
+    def interval(self, length: int) -> int:
+        """Generated tokens between reselects, at this context length. Less than `tau` counts as `tau`."""
+        return 0
+
+    def reset(self) -> None:
+        """Forget the text."""
+
+    def state(self) -> dict[str, np.ndarray]:
+        """What a snapshot must keep."""
+        return {}
+
+    def restore(self, state: dict[str, np.ndarray]) -> None:
+        """Take back what `state` gave."""

@@ -1,0 +1,69 @@
+"""From what the caller wrote for `policy` to a policy that can be relied on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import KVFlashError, whole_number
+from refimpl.policies.lru import Lru
+from refimpl.policies.policy import Evidence, Policy
+from refimpl.policies.qk import QK
+from refimpl.policies.scan import Scan
+
+BUILT_IN: dict[str, type[Policy]] = {"lru": Lru, "qk": QK, "scan": Scan}
+
+
+def make_policy(policy: object) -> "CheckedPolicy":
+    if isinstance(policy, str):
+        if policy not in BUILT_IN:
+            raise KVFlashError(f"unknown policy {policy!r}; choose one of {', '.join(BUILT_IN)}")
+        return CheckedPolicy(BUILT_IN[policy]())
+    if isinstance(policy, type) or not callable(getattr(policy, "scores", None)):
+        raise KVFlashError(f"a policy is a name or an object with a scores(evidence) method, not {policy!r}")
+    return CheckedPolicy(policy)
+
+
+class CheckedPolicy(Policy):
+    """Any object with `scores`. What it lacks comes from `Policy`, and what it gets wrong becomes a clear error."""
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+        self.name = next((name for name, kind in BUILT_IN.items() if type(inner) is kind), type(inner).__name__)
+        self.scoring = bool(getattr(inner, "scoring", True))
+
+    def scores(self, evidence: Evidence) -> np.ndarray | None:
+        given = self._call("scores", evidence)
+        if given is None:
+            return None
+        try:
+            scores = np.asarray(given, np.float64)
+        except (TypeError, ValueError) as error:
+            raise KVFlashError(f"policy {self.name} must return numbers on the host, not {type(given)}") from error
+        if scores.shape != (evidence.chunks,):
+            raise KVFlashError(
+                f"policy {self.name} returned scores of shape {scores.shape}; "
+                f"it must return one per chunk, shape ({evidence.chunks},)"
+            )
+        return scores
+
+    def interval(self, length: int) -> int:
+        return whole_number(f"the interval of policy {self.name}", self._call("interval", length), least=0)
+
+    def reset(self) -> None:
+        self._call("reset")
+
+    def state(self) -> dict[str, np.ndarray]:
+        return self._call("state")
+
+    def restore(self, state: dict[str, np.ndarray]) -> None:
+        self._call("restore", state)
+
+    def _call(self, name: str, *arguments: object) -> Any:
+        method: Callable[..., Any] = getattr(self.inner, name, None) or getattr(super(), name)
+        try:
+            return method(*arguments)
+        except KVFlashError:
+            raise
+        except Exception as error:
+            raise KVFlashError(f"policy {self.name} raised {type(error).__name__} in {name}(): {error}") from error

@@ -1,0 +1,128 @@
+"""One model with its caches, reading one text: feed, and rewind."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from refimpl.errors import KVFlashError
+from refimpl.interrupts import uninterrupted
+from refimpl.memory import format_bytes
+from refimpl.models.model import Model
+from refimpl.ops.types import Array
+from refimpl.paging.cache import ModelCache, Watcher
+from refimpl.paging.page_table import PageTable
+from refimpl.paging.settings import Settings
+from refimpl.paging.sizing import footprint
+
+
+def settings_for(model: Model, pool: int | None, kv: str | None, max_ctx: int | None, **others: Any) -> Settings:
+    """Settings that suit this model. None for `kv` or `max_ctx` takes the device's or the model's own."""
+    if not isinstance(model, Model):
+        raise KVFlashError(f"expected a model from load_model, not {model!r}")
+    kv = model.device.default_kv if kv is None else kv
+    settings = Settings(pool, kv, model.max_ctx if max_ctx is None else max_ctx, **others)
+    if settings.max_ctx > model.max_ctx:
+        raise KVFlashError(f"max_ctx {settings.max_ctx:,} is beyond this model's limit of {model.max_ctx:,} tokens")
+    return settings
+
+
+def _forward(model: Model, cache: ModelCache, all_logits: bool = False) -> Array:
+    """The batch that the cache has been readied for -> logits [T, V], or those of its last token [1, V]."""
+    hidden = model.forward(cache.ids, cache)
+    return model.logits(hidden if all_logits else hidden[-1:])
+
+
+class Sequence:
+    """It knows nothing of policies or sampling, and takes its ids on trust. `Context` is the checked way in."""
+
+    def __init__(self, model: Model, settings: Settings, watcher: Watcher | None = None) -> None:
+        self.model, self.settings, self.device = model, settings, model.device
+        try:
+            self.cache = ModelCache(model.device, model.layout, settings, watcher)
+        except MemoryError as error:
+            cost = footprint(model.layout, settings)
+            size = format_bytes(settings.blocks * settings.chunk * cost.per_token + cost.fixed)
+            raise KVFlashError(
+                f"a cache of {size} does not fit on the {model.device.description}; "
+                f"lower {'max_ctx' if settings.pool is None else 'the pool'} or use a smaller KV format"
+            ) from error
+        self.pager = self.cache.pager
+        self._decode = model.device.replayable(partial(_forward, model, self.cache))
+        self.tokens: list[int] = []
+        self.logits: np.ndarray | None = None  # for the next token: [V]
+
+    @property
+    def table(self) -> PageTable:
+        return self.pager.table
+
+    def reset(self) -> None:
+        with uninterrupted():
+            self.cache.reset()
+            self.tokens, self.logits = [], None
+
+    def check_room(self, length: int) -> None:
+        """Refuse, before any work, a text that would be too long for `max_ctx` or for the host's memory."""
+        if length > self.settings.max_ctx:
+            raise KVFlashError(
+                f"the text would be {length:,} tokens long, and max_ctx is {self.settings.max_ctx:,}; shorten it"
+                + (" or raise max_ctx" if self.settings.max_ctx < self.model.max_ctx else "")
+            )
+        self.pager.check_room(length)
+
+    def latest_queries(self, count: int) -> Array:
+        """Of the last `count` tokens, or of all if there are fewer: [L, W, H, D]. W is `lookahead` at most."""
+        return self.cache.queries.read(np.arange(max(len(self.tokens) - count, 0), len(self.tokens)))
+
+    def feed(self, ids: list[int], all_logits: bool = False) -> Iterator[np.ndarray]:
+        """Run the ids batch by batch, yielding each batch's logits as `run` returns them.
+
+        Batches end where chunks do. A chunk therefore opens, and evicts, only between batches, and every
+        query sees what it would have seen had the tokens come one at a time.
+        """
+        done = 0
+        while done < len(ids):
+            room = self.settings.chunk - len(self.tokens) % self.settings.chunk
+            yield self.run(ids[done : done + room], all_logits)
+            done += room
+
+    def run(self, ids: list[int], all_logits: bool = False) -> np.ndarray:
+        """One batch, within one chunk -> logits [T, V] or [1, V]. If it fails, it has not happened."""
+        length = len(self.tokens)
+        resident = self.table.resident() if length % self.settings.chunk == 0 else None
+        try:
+            self.cache.begin_batch(ids)
+            on_device = self._decode() if len(ids) == 1 else _forward(self.model, self.cache, all_logits)
+            logits = self.device.download(on_device)
+            with uninterrupted():
+                self.cache.recurrent.commit()
+                self.tokens += ids
+                self.logits = logits[-1].copy()
+        except MemoryError as error:
+            raise KVFlashError(f"the {self.device.description} ran out of memory; lower the pool") from error
+        finally:
+            if self.table.length > len(self.tokens):
+                self._rewind_pages(length, self.table.resident() if resident is None else resident)
+        return logits
+
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """Whatever is fed inside the block, `settings.lookahead` tokens at most, is taken back after it.
+
+        Rings and recent queries need no undoing: they have room to spare, and are read by position.
+        """
+        length, resident, logits = len(self.tokens), self.table.resident(), self.logits
+        state = self.device.download(self.cache.recurrent.buffer)
+        try:
+            yield
+        finally:
+            with uninterrupted():
+                self._rewind_pages(length, resident)
+                self.device.write(self.cache.recurrent.buffer, state)
+                del self.tokens[length:]
+                self.logits = logits
+
+    def _rewind_pages(self, length: int, resident: list[int]) -> None:
+        self.pager.change(lambda table: table.rewind(length, resident))
