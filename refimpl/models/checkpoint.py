@@ -2,7 +2,6 @@
 
 import json
 import mmap
-from collections.abc import KeysView
 from pathlib import Path
 from typing import Any
 
@@ -15,30 +14,35 @@ from refimpl.models.config import read_json
 
 INDEX = "model.safetensors.index.json"
 DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+MULTIMODAL_PREFIX = "model.language_model."
 
 
 def shard_names(folder: Path) -> list[str]:
     if not (folder / INDEX).is_file():
         return ["model.safetensors"]
     shards = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
+    names = list(shards.values()) if isinstance(shards, dict) else []
+    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
         raise KVFlashError(f"{folder / INDEX} needs a weight_map from tensor names to files in its own folder")
-    return sorted(set(shards.values()))
+    return sorted(set(names))
 
 
 class Checkpoint:
+    """Models ask for `model.*`, even where the files say `model.language_model.*`. Other tensors are never read."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._entries: dict[str, tuple[memoryview, dict[str, Any]]] = {}
         for name in shard_names(folder):
             self._open(folder / name)
+        self._multimodal = any(name.startswith(MULTIMODAL_PREFIX) for name in self._entries)
 
-    @property
-    def names(self) -> KeysView[str]:
-        return self._entries.keys()
+    def __contains__(self, name: str) -> bool:
+        return self._stored_name(name) in self._entries
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """A read-only view of the file, in its stored type."""
+        name = self._stored_name(name)
         if name not in self._entries:
             raise KVFlashError(f"the checkpoint in {self.folder} has no tensor {name} (expected shape {list(shape)})")
         data, entry = self._entries[name]
@@ -50,6 +54,11 @@ class Checkpoint:
             raise KVFlashError(f"tensor {name} has shape {entry['shape']}, and config.json implies {list(shape)}")
         start, stop = entry["data_offsets"]
         return np.frombuffer(data[start:stop], DTYPES[entry["dtype"]]).reshape(shape)
+
+    def _stored_name(self, name: str) -> str:
+        if self._multimodal and name.startswith("model."):
+            return MULTIMODAL_PREFIX + name.removeprefix("model.")
+        return name
 
     def _open(self, path: Path) -> None:
         if not path.is_file():

@@ -7,6 +7,9 @@ from typing import Any
 
 from refimpl.errors import KVFlashError, whole_number
 
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"  # the values of `layer_types`
+MOST_LAYERS = 4096
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
@@ -20,6 +23,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def token_ids(value: Any, where: str) -> list[int]:
+    """Files give an id as null, a number or a list."""
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    return [whole_number(where, id_, 0) for id_ in ids]
+
+
 class Config:
     """config.json, or a part of it. A key that is null counts as absent."""
 
@@ -28,6 +37,9 @@ class Config:
 
     def __contains__(self, key: str) -> bool:
         return key in self.values
+
+    def __or__(self, overrides: dict[str, Any]) -> "Config":
+        return Config(self.values | Config(overrides).values)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values.get(key, default)
@@ -38,8 +50,11 @@ class Config:
             raise KVFlashError(f"config.json has no {key}")
         return value
 
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
-        return whole_number(f"{key} in config.json", self.require(key, default), least)
+    def count(self, key: str, default: int | None = None, least: int = 1, most: int = 2**31 - 1) -> int:
+        value = whole_number(f"{key} in config.json", self.require(key, default), least)
+        if value > most:
+            raise KVFlashError(f"{key} in config.json must be at most {most:,}, not {value:,}")
+        return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.require(key, default)
@@ -47,11 +62,21 @@ class Config:
             raise KVFlashError(f"{key} in config.json must be a positive number, not {value!r}")
         return float(value)
 
+    def cap(self, key: str) -> float | None:
+        """A soft cap. Absent or 0, there is none."""
+        return None if self.get(key, 0) == 0 else self.number(key)
+
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
         if not isinstance(value, bool):
             raise KVFlashError(f"{key} in config.json must be true or false, not {value!r}")
         return value
+
+    def section(self, key: str) -> "Config":
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise KVFlashError(f"{key} in config.json must be an object, not {value!r}")
+        return Config(value)
 
     def only(self, key: str, *supported: Any) -> Any:
         """The key's value, which must be a supported one. Absent, it is the first."""
@@ -60,3 +85,35 @@ class Config:
             choices = " or ".join(json.dumps(choice) for choice in supported)
             raise KVFlashError(f"config.json has {key} = {json.dumps(value)}, and kvflash supports only {choices}")
         return value
+
+    def per_layer(self, key: str, default: list[Any], *supported: Any) -> list[Any]:
+        """A list with an entry for each layer. If `supported` values are given, every entry must be one."""
+        values = self.get(key, default)
+        if not isinstance(values, list) or len(values) != self.layers or None in values:
+            raise KVFlashError(f"{key} in config.json must be a list with an entry for each of {self.layers} layers")
+        return [Config({key: value}).only(key, *supported) for value in values] if supported else values
+
+    # What nearly every part of a model needs.
+
+    @property
+    def layers(self) -> int:
+        return self.count("num_hidden_layers", most=MOST_LAYERS)
+
+    @property
+    def width(self) -> int:
+        return self.count("hidden_size")
+
+    @property
+    def eps(self) -> float:
+        return self.number("rms_norm_eps", 1e-6)
+
+
+def read_config(folder: Path) -> Config:
+    """The text model's settings. A multimodal checkpoint nests them, but keeps a few at the top level."""
+    top = Config(read_json(folder / "config.json"))
+    text = top.section("text_config") if "text_config" in top else top
+    if any(key in part for part in (top, text) for key in ("quantization_config", "quantization")):
+        raise KVFlashError("this checkpoint is quantised (see its config.json); use a BF16, F16 or F32 one")
+    stop_ids = {id_ for part in (top, text) for id_ in token_ids(part.get("eos_token_id"), "eos_token_id")}
+    from_top = {key: top.get(key) for key in ("model_type", "tie_word_embeddings", "dtype", "torch_dtype")}
+    return text | from_top | {"eos_token_id": sorted(stop_ids)}

@@ -17,7 +17,7 @@ SMALL_FILES = [
 ]
 
 
-def locate(source: str | os.PathLike[str]) -> Path:
+def locate(source: str | os.PathLike[str], config_only: bool = False) -> Path:
     """The folder with the checkpoint's settings and tokenizer. Its weights come with `fetch_weights`."""
     folder = Path(source).expanduser()
     if folder.is_file():
@@ -25,7 +25,7 @@ def locate(source: str | os.PathLike[str]) -> Path:
     if not folder.is_dir():
         if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
             raise KVFlashError(f"there is no folder {source}, and that is no Hugging Face id (owner/name) either")
-        folder = _download(source, SMALL_FILES)
+        folder = _download(source, ["config.json"] if config_only else SMALL_FILES)
     if not (folder / "config.json").is_file():
         raise KVFlashError(f"{source} has no config.json, so it is not a Hugging Face checkpoint")
     return folder

@@ -6,8 +6,10 @@ from refimpl.errors import KVFlashError
 from refimpl.layout import Heads
 from refimpl.models.config import Config
 from refimpl.models.rotary import RopeSettings
-from refimpl.models.weights import Weights
+from refimpl.models.weights import ExpertShape, Weights
 from refimpl.ops.types import Activation, Array
+
+LARGEST_HEAD = 4096
 
 
 def read_heads(config: Config, default_size: int) -> Heads:
@@ -15,7 +17,7 @@ def read_heads(config: Config, default_size: int) -> Heads:
     kv_heads = config.count("num_key_value_heads", query_heads)
     if query_heads % kv_heads:
         raise KVFlashError(f"config.json has {query_heads} query heads, which {kv_heads} KV heads cannot share evenly")
-    size = config.count("head_dim", default_size)
+    size = config.count("head_dim", default_size, least=2, most=LARGEST_HEAD)
     return Heads(query_heads, kv_heads, size, scale=size**-0.5)
 
 
@@ -32,9 +34,10 @@ class Linear:
 
 
 class RMSNorm:
-    def __init__(self, weights: Weights, size: int, eps: float) -> None:
+    def __init__(self, weights: Weights, size: int, eps: float, plus: float = 0.0) -> None:
+        """`plus` is for a family that stores its weights less 1."""
         self.ops, self.eps = weights.ops, eps
-        self.weight = weights.vector("weight", size)
+        self.weight = weights.vector("weight", size, plus=plus)
 
     def __call__(self, x: Array) -> Array:
         """[..., size] -> [..., size]."""
@@ -63,3 +66,18 @@ class GatedMLP:
     def __call__(self, x: Array) -> Array:
         """[T, E] -> [T, E]."""
         return self.down_proj(self.ops.gate(self.up_proj(x), self.gate_proj(x), self.activation))
+
+
+class Experts:
+    """X gated MLPs, of which a router chooses K for each token."""
+
+    def __init__(self, config: Config, weights: Weights, top_k_key: str, activation: Activation = "silu") -> None:
+        self.ops, self.activation = weights.ops, activation
+        self.number = config.count("num_experts")
+        self.top_k = config.count(top_k_key, most=self.number)
+        shape = ExpertShape(self.number, self.top_k, config.width, config.count("moe_intermediate_size"))
+        self.gate_proj, self.up_proj, self.down_proj = weights.experts(shape)
+
+    def __call__(self, x: Array, chosen: Array, shares: Array) -> Array:
+        """x [T, E], and what `ops.route` gave -> [T, E]."""
+        return self.ops.mix_experts(x, chosen, shares, self.gate_proj, self.up_proj, self.down_proj, self.activation)

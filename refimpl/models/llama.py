@@ -1,7 +1,7 @@
 """Llama, and SmolLM2 with it. Every layer is full attention, so every layer is paged."""
 
 from refimpl.layout import Cache, Paged
-from refimpl.models.config import Config
+from refimpl.models.config import FULL, Config
 from refimpl.models.layers import GatedMLP, Linear, RMSNorm, Rope, read_heads
 from refimpl.models.model import Model
 from refimpl.models.rotary import read_rope
@@ -11,7 +11,7 @@ from refimpl.ops.types import Array
 
 class Attention:
     def __init__(self, config: Config, weights: Weights, layer: int) -> None:
-        width, bias = config.count("hidden_size"), config.flag("attention_bias")
+        width, bias = config.width, config.flag("attention_bias")
         self.heads = heads = read_heads(config, self.default_head_size(config))
         rope = read_rope(config, heads.size)
         self.layer, self.memory = layer, Paged(heads, rope.frequencies)
@@ -23,7 +23,7 @@ class Attention:
         self.rope = Rope(weights, rope)
 
     def default_head_size(self, config: Config) -> int:
-        return config.count("hidden_size") // config.count("num_attention_heads")
+        return config.width // config.count("num_attention_heads")
 
     def project(self, x: Array) -> tuple[Array, Array, Array]:
         """[T, E] -> q [T, H, D], k and v [T, G, D]."""
@@ -40,7 +40,7 @@ class Attention:
 
 class Layer:
     def __init__(self, config: Config, weights: Weights, attention: Attention) -> None:
-        width, eps = config.count("hidden_size"), config.number("rms_norm_eps", 1e-6)
+        width, eps = config.width, config.eps
         inner = config.count("intermediate_size")
         self.attention_norm = RMSNorm(weights.under("input_layernorm"), width, eps)
         self.attention = attention
@@ -59,12 +59,14 @@ class Llama(Model):
     def __init__(self, config: Config, weights: Weights) -> None:
         config.only("hidden_act", "silu")
         config.only("rope_interleaved", False)
+        config.only("use_sliding_window", False)
+        config.per_layer("layer_types", [FULL] * config.layers, FULL)
         super().__init__(config, weights)
         self.layers = []
-        for index in range(config.count("num_hidden_layers")):
+        for index in range(config.layers):
             own = weights.under(f"model.layers.{index}")
             self.layers.append(Layer(config, own, self.attention(config, own.under("self_attn"), index)))
-        self.norm = RMSNorm(weights.under("model.norm"), self.width, config.number("rms_norm_eps", 1e-6))
+        self.norm = RMSNorm(weights.under("model.norm"), self.width, config.eps)
         self.layout = [layer.attention.memory for layer in self.layers]
 
     def forward(self, ids: Array, cache: Cache) -> Array:

@@ -3,19 +3,30 @@
 import os
 from pathlib import Path
 
-from refimpl.device import CpuDevice, open_device
+from refimpl.device import CpuDevice, Device, open_device
 from refimpl.errors import KVFlashError
-from refimpl.memory import format_bytes, total_host_memory
+from refimpl.memory import available_host_memory, format_bytes, total_host_memory
 from refimpl.models import hub
 from refimpl.models.checkpoint import Checkpoint
-from refimpl.models.config import Config, read_json
+from refimpl.models.config import Config, read_config, read_json, token_ids
+from refimpl.models.gemma4 import Gemma4
+from refimpl.models.laguna import Laguna
 from refimpl.models.llama import Llama
 from refimpl.models.model import Model
 from refimpl.models.qwen3 import Qwen3
+from refimpl.models.qwen3_5 import Qwen35
+from refimpl.models.qwen3_5_moe import Qwen35Moe
 from refimpl.models.tokenizer import Tokenizer
 from refimpl.models.weights import Random, Stored, Survey, Weights
 
-FAMILIES: dict[str, type[Model]] = {"llama": Llama, "qwen3": Qwen3}
+FAMILIES: dict[str, type[Model]] = {
+    "llama": Llama,
+    "qwen3": Qwen3,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "gemma4": Gemma4,
+    "laguna": Laguna,
+}
 
 
 def load_model(
@@ -29,42 +40,74 @@ def load_model(
     """
     target = open_device(device)
     folder = hub.locate(source)
-    config = Config(read_json(folder / "config.json"))
+    config = read_config(folder)
     family = _family(config)
-    family(config, Weights(Survey(), CpuDevice()))  # refuses an unsupported setting before any weight is downloaded
+    tokenizer = _tokenizer(folder, config, family)
+    stop_ids = _stop_ids(folder, config, tokenizer)
 
-    checkpoint = None
+    # Refuse an unsupported setting, or a model that cannot fit, before any weight is downloaded.
+    survey = Survey()
+    family(config, Weights(survey, CpuDevice()))
+    if widen is None:
+        widen = target.name == "cpu" and survey.loaded_bytes(widen=True) <= total_host_memory() // 2
+    stays_mapped = target.name == "cpu" and not widen and not random_weights
+    if not stays_mapped:
+        _check_fit(survey, target, widen)
+
+    weights: Stored | Random = Random(target, widen)
     if not random_weights:
         hub.fetch_weights(source, folder)
-        checkpoint = Checkpoint(folder)
-    survey = Survey(checkpoint)
-    family(config, Weights(survey, CpuDevice()))  # refuses a missing or misshapen tensor before any is read
+        weights = Stored(Checkpoint(folder), target, widen)
+        # Refuse a missing or misshapen tensor before any is read. The files also say how wide each one is.
+        survey = Survey(weights.checkpoint)
+        family(config, Weights(survey, CpuDevice()))
+        if not stays_mapped:
+            _check_fit(survey, target, widen)
 
-    on_cpu = target.name == "cpu"
-    if widen is None:
-        widen = on_cpu and 4 * survey.parameters <= total_host_memory() // 2
-    weights = Stored(checkpoint, target, widen) if checkpoint else Random(target, widen)
     try:
         model = family(config, Weights(weights, target))
     except MemoryError as error:
-        size = format_bytes(sum(request.stored_bytes for request in survey.requests.values()))
+        size = format_bytes(survey.loaded_bytes(widen))
         raise KVFlashError(f"the {size} of weights do not fit on the {target.description}") from error
-    if isinstance(weights, Stored) and (widen or not on_cpu):
-        weights.release_files()
-
-    model.name = str(source)
-    model.tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").is_file() else None
-    model.stop_ids = _stop_ids(folder, config, model.tokenizer)
+    if isinstance(weights, Stored):
+        weights.close()
+    model.name, model.tokenizer, model.stop_ids = str(source), tokenizer, stop_ids
     return model
 
 
+def survey_model(source: str | os.PathLike[str]) -> tuple[Model, Survey]:
+    """From config.json alone: a model that has its layout but cannot run, and what its weights would take."""
+    config = read_config(hub.locate(source, config_only=True))
+    survey = Survey(itemsize=4 if config.get("dtype", config.get("torch_dtype")) == "float32" else 2)
+    model = _family(config)(config, Weights(survey, CpuDevice()))
+    model.name = str(source)
+    return model, survey
+
+
 def _family(config: Config) -> type[Model]:
-    if "quantization_config" in config or "quantization" in config:
-        raise KVFlashError("this checkpoint is quantised (see its config.json); use a BF16, F16 or F32 one")
     model_type = config.require("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    name = str(model_type).removesuffix("_text")  # a multimodal model's text part, saved alone
+    if name not in FAMILIES:
         raise KVFlashError(f"unknown model type {model_type!r}; kvflash runs {', '.join(FAMILIES)}")
-    return FAMILIES[model_type]
+    return FAMILIES[name]
+
+
+def _check_fit(survey: Survey, device: Device, widen: bool) -> None:
+    needed, free = survey.loaded_bytes(widen), device.free_memory()
+    cure = "see `kvflash plan`, or run it on the CPU, where weights can stay memory-mapped"
+    if free is None:
+        free, cure = available_host_memory(), "a checkpoint loaded with widen=False stays memory-mapped instead"
+    if needed > free:
+        raise KVFlashError(
+            f"the weights take {format_bytes(needed)}, and the {device.description} has {format_bytes(free)} free; "
+            + cure
+        )
+
+
+def _tokenizer(folder: Path, config: Config, family: type[Model]) -> Tokenizer | None:
+    if not (folder / "tokenizer.json").is_file():
+        return None
+    return Tokenizer(folder, config.count("bos_token_id", 2, least=0) if family.needs_bos else None)
 
 
 def _stop_ids(folder: Path, config: Config, tokenizer: Tokenizer | None) -> frozenset[int]:
@@ -72,4 +115,4 @@ def _stop_ids(folder: Path, config: Config, tokenizer: Tokenizer | None) -> froz
     generation_file = folder / "generation_config.json"
     generation = read_json(generation_file) if generation_file.is_file() else {}
     named = [config.get("eos_token_id"), generation.get("eos_token_id"), tokenizer and tokenizer.eos_id]
-    return frozenset(id_ for ids in named if ids is not None for id_ in (ids if isinstance(ids, list) else [ids]))
+    return frozenset(id_ for ids in named for id_ in token_ids(ids, "eos_token_id"))

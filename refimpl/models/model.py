@@ -19,6 +19,8 @@ class Model(ABC):
     """Weights and a forward pass. What a text leaves behind is in a cache, so contexts can share a model."""
 
     layout: list[LayerMemory]  # what each layer remembers
+    needs_bos = False  # whether every text must start with `bos_token_id`, even if the tokenizer does not add it
+    tied_by_default = False
 
     # Set by `load_model`, from the files beside the weights.
     name: str
@@ -26,12 +28,14 @@ class Model(ABC):
     stop_ids: frozenset[int]
 
     def __init__(self, config: Config, weights: Weights) -> None:
+        config.only("is_causal", True)
+        config.only("attn_logit_softcapping", None)
         self.config, self.device, self.ops = config, weights.device, weights.ops
         self.vocab_size = config.count("vocab_size")
-        self.width = config.count("hidden_size")
+        self.width = config.width
         self.max_ctx = config.count("max_position_embeddings")
         self.embedding = weights.matrix("model.embed_tokens.weight", self.vocab_size, self.width)
-        tied = config.flag("tie_word_embeddings")
+        tied = config.flag("tie_word_embeddings", self.tied_by_default)
         self.lm_head = self.embedding if tied else weights.matrix("lm_head.weight", self.vocab_size, self.width)
         self._source = weights.source
 

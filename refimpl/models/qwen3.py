@@ -9,11 +9,9 @@ from refimpl.ops.types import Array
 
 class Attention(llama.Attention):
     def __init__(self, config: Config, weights: Weights, layer: int) -> None:
-        config.only("use_sliding_window", False)
         super().__init__(config, weights, layer)
-        eps = config.number("rms_norm_eps", 1e-6)
-        self.q_norm = RMSNorm(weights.under("q_norm"), self.heads.size, eps)
-        self.k_norm = RMSNorm(weights.under("k_norm"), self.heads.size, eps)
+        self.q_norm = RMSNorm(weights.under("q_norm"), self.heads.size, config.eps)
+        self.k_norm = RMSNorm(weights.under("k_norm"), self.heads.size, config.eps)
 
     def default_head_size(self, config: Config) -> int:
         return 128

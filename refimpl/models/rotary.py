@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from refimpl.errors import KVFlashError
-from refimpl.models.config import Config
+from refimpl.models.config import FULL, SLIDING, Config
 
 
 class RopeSettings(NamedTuple):
@@ -14,18 +14,25 @@ class RopeSettings(NamedTuple):
     gain: float = 1.0
 
 
-def read_rope(config: Config, head_size: int, default_theta: float = 10_000.0) -> RopeSettings:
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(given, dict):
-        raise KVFlashError(f"the RoPE settings in config.json must be an object, not {given!r}")
-    fillers = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    rope = Config(fillers | {"rope_type": given.get("type")} | Config(given).values)
+def read_rope(config: Config, head_size: int, layer_type: str = FULL, partial: bool = False) -> RopeSettings:
+    """`partial` says whether the family can leave the end of a head unturned."""
+    rope = _rope_section(config, layer_type)
+    kind = rope.only("rope_type", "default", "linear", "llama3", "yarn", "proportional")
+    theta, fraction = rope.number("rope_theta", 10_000.0), rope.number("partial_rotary_factor", 1.0)
+    if theta <= 1:
+        raise KVFlashError(f"rope_theta in config.json must be above 1, not {theta}")
+    if not partial and kind != "proportional":
+        rope.only("partial_rotary_factor", 1.0)
+    span = head_size if kind == "proportional" else int(head_size * fraction)
+    if fraction > 1 or span < 2 or span % 2:
+        raise KVFlashError(
+            f"RoPE turns pairs of dimensions, which head_dim {head_size} and partial_rotary_factor {fraction} "
+            "in config.json do not allow"
+        )
 
-    turned = int(head_size * rope.number("partial_rotary_factor", 1.0))
-    theta = rope.number("rope_theta", default_theta)
-    frequencies = 1 / np.float32(theta) ** (np.arange(0, turned, 2, dtype=np.float32) / np.float32(turned))
+    frequencies = 1 / np.float32(theta) ** (np.arange(0, span, 2, dtype=np.float32) / np.float32(span))
     gain = 1.0
-    match rope.only("rope_type", "default", "linear", "llama3", "yarn"):
+    match kind:
         case "linear":
             frequencies = frequencies / rope.number("factor")
         case "llama3":
@@ -33,7 +40,28 @@ def read_rope(config: Config, head_size: int, default_theta: float = 10_000.0) -
         case "yarn":
             frequencies = _yarn(frequencies, rope, theta)
             gain = rope.number("attention_factor", 0.1 * math.log(max(rope.number("factor"), 1)) + 1)
+        case "proportional":  # pairs span the whole head, and the slow ones stand still
+            frequencies = frequencies / rope.number("factor", 1.0)
+            frequencies[int(fraction * head_size) // 2 :] = 0
     return RopeSettings(tuple(frequencies.astype(np.float32).tolist()), gain)
+
+
+def _rope_section(config: Config, layer_type: str) -> Config:
+    """The spellings are `rope_scaling` beside `rope_theta`, `rope_parameters`, and that keyed by layer type."""
+    given = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    if FULL in given or SLIDING in given:
+        if layer_type not in given:
+            raise KVFlashError(f"rope_parameters in config.json has no entry for {layer_type}")
+        given = given.section(layer_type)
+    gap_fillers = {
+        "rope_type": given.get("type"),
+        "rope_theta": config.get("rope_theta"),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+        "original_max_position_embeddings": config.get(
+            "original_max_position_embeddings", config.get("max_position_embeddings")
+        ),
+    }
+    return Config(gap_fillers) | given.values
 
 
 def _slow_down(frequencies: np.ndarray, factor: float, extent: np.ndarray) -> np.ndarray:
@@ -45,12 +73,15 @@ def _slow_down(frequencies: np.ndarray, factor: float, extent: np.ndarray) -> np
 def _llama3(frequencies: np.ndarray, rope: Config) -> np.ndarray:
     turns = frequencies * rope.count("original_max_position_embeddings") / (2 * math.pi)
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if high <= low:
+        raise KVFlashError("high_freq_factor in config.json must be above low_freq_factor")
     return _slow_down(frequencies, rope.number("factor"), (high - turns) / (high - low))
 
 
 def _yarn(frequencies: np.ndarray, rope: Config, theta: float) -> np.ndarray:
     rope.only("truncate", True)
     rope.only("mscale", None)
+    rope.only("mscale_all_dim", None)
     pairs, trained_length = len(frequencies), rope.count("original_max_position_embeddings")
 
     def pair_that_makes(turns: float) -> float:

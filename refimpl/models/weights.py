@@ -5,6 +5,7 @@ a model is checked and sized without being loaded. `Stored` reads a checkpoint, 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -17,12 +18,32 @@ from refimpl.ops.types import Array
 Shape = tuple[int, ...]
 
 
+class ExpertShape(NamedTuple):
+    """One layer's routed experts."""
+
+    number: int
+    top_k: int
+    width: int
+    inner: int
+
+    @property
+    def projections(self) -> dict[str, Shape]:
+        widening = (self.inner, self.width)
+        return {"gate_proj": widening, "up_proj": widening, "down_proj": (self.width, self.inner)}
+
+
 class Source(Protocol):
     def matrix(self, name: str, shape: Shape) -> Array:
         """A large tensor, on the device, perhaps still in 16 bits."""
 
+    def table(self, name: str, shape: Shape) -> Array:
+        """A matrix of which each token reads one row. It is never widened."""
+
     def vector(self, name: str, shape: Shape) -> np.ndarray:
         """A small tensor, on the host, in float32."""
+
+    def experts(self, prefix: str, shape: ExpertShape) -> list[Array]:
+        """The gate, up and down projections, as `ops.mix_experts` takes them."""
 
     def fingerprint(self) -> str:
         """A digest of the tensors handed out, the same on every device."""
@@ -41,13 +62,37 @@ class Weights:
     def matrix(self, name: str, *shape: int) -> Array:
         return self.source.matrix(self.prefix + name, shape)
 
+    def table(self, name: str, *shape: int) -> Array:
+        return self.source.table(self.prefix + name, shape)
+
     def vector(self, name: str, *shape: int, plus: float = 0.0) -> Array:
         return self.device.upload(self.source.vector(self.prefix + name, shape) + np.float32(plus))
+
+    def experts(self, shape: ExpertShape) -> list[Array]:
+        return self.source.experts(self.prefix, shape)
+
+
+def read_experts(read: Callable[[str, Shape], Any], prefix: str, shape: ExpertShape, separate: bool) -> list[Any]:
+    """Gate and up [X][F, E] and down [X][E, F], from either of the two ways in which files store them."""
+    if separate:
+        return [
+            [read(f"{prefix}{expert}.{name}.weight", size) for expert in range(shape.number)]
+            for name, size in shape.projections.items()
+        ]
+    gate_up = read(f"{prefix}gate_up_proj", (shape.number, 2 * shape.inner, shape.width))
+    down = read(f"{prefix}down_proj", (shape.number, shape.width, shape.inner))
+    return [gate_up[:, : shape.inner], gate_up[:, shape.inner :], down]
+
+
+def _separate(checkpoint: Checkpoint | None, prefix: str) -> bool:
+    """Any one of the first expert's tensors will do, so that a missing one is reported under its own name."""
+    return checkpoint is not None and any(f"{prefix}0.{part}_proj.weight" in checkpoint for part in ("gate", "up"))
 
 
 class Request(NamedTuple):
     shape: Shape
-    stored_bytes: int
+    itemsize: int  # in memory, unless it is widened
+    widens: bool
 
 
 class Survey:
@@ -56,20 +101,38 @@ class Survey:
     def __init__(self, checkpoint: Checkpoint | None = None, itemsize: int = 2) -> None:
         self.checkpoint, self.itemsize = checkpoint, itemsize
         self.requests: dict[str, Request] = {}
+        self.expert_layers: list[ExpertShape] = []
 
     @property
     def parameters(self) -> int:
         return sum(math.prod(request.shape) for request in self.requests.values())
 
-    def matrix(self, name: str, shape: Shape) -> Array:
-        itemsize = self.checkpoint.tensor(name, shape).itemsize if self.checkpoint else self.itemsize
-        self.requests[name] = Request(shape, math.prod(shape) * itemsize)
-        return np.broadcast_to(np.float32(0), shape)  # takes no memory
+    def loaded_bytes(self, widen: bool = False) -> int:
+        return sum(math.prod(r.shape) * (4 if widen and r.widens else r.itemsize) for r in self.requests.values())
 
-    vector = matrix
+    def matrix(self, name: str, shape: Shape) -> Array:
+        return self._note(name, Request(shape, self._stored_itemsize(name, shape), widens=True))
+
+    def table(self, name: str, shape: Shape) -> Array:
+        return self._note(name, Request(shape, self._stored_itemsize(name, shape), widens=False))
+
+    def vector(self, name: str, shape: Shape) -> np.ndarray:
+        self._stored_itemsize(name, shape)
+        return self._note(name, Request(shape, 4, widens=False))
+
+    def experts(self, prefix: str, shape: ExpertShape) -> list[Array]:
+        self.expert_layers.append(shape)
+        return read_experts(self.matrix, prefix, shape, _separate(self.checkpoint, prefix))
 
     def fingerprint(self) -> str:
         raise TypeError("a surveyed model has no weights")
+
+    def _stored_itemsize(self, name: str, shape: Shape) -> int:
+        return self.checkpoint.tensor(name, shape).itemsize if self.checkpoint else self.itemsize
+
+    def _note(self, name: str, request: Request) -> np.ndarray:
+        self.requests[name] = request
+        return np.zeros([1] * len(request.shape), np.float32)  # a placeholder that can be sliced
 
 
 class Stored:
@@ -77,29 +140,42 @@ class Stored:
 
     def __init__(self, checkpoint: Checkpoint, device: Device, widen: bool) -> None:
         self.checkpoint, self.device, self.widen = checkpoint, device, widen
-        self._undigested: list[np.ndarray] = []
-        self._digest = xxhash.xxh3_128()
+        self._digests: dict[str, str] = {}
+        self._still_mapped: dict[str, np.ndarray] = {}  # digested only on demand, as that reads all of them
 
     def matrix(self, name: str, shape: Shape) -> Array:
-        tensor = self._read(name, shape)
-        return self.device.upload(tensor.astype(np.float32) if self.widen else tensor)
+        return self.device.upload(self._read(name, shape, self.widen))
+
+    def table(self, name: str, shape: Shape) -> Array:
+        return self.device.upload(self._read(name, shape, widen=False))
 
     def vector(self, name: str, shape: Shape) -> np.ndarray:
-        return self._read(name, shape).astype(np.float32)
+        return self._read(name, shape, widen=True)
+
+    def experts(self, prefix: str, shape: ExpertShape) -> list[Array]:
+        separate = _separate(self.checkpoint, prefix)
+        stacks = read_experts(lambda name, size: self._read(name, size, self.widen), prefix, shape, separate)
+        return [self.device.upload_stack(matrices) for matrices in stacks]
 
     def fingerprint(self) -> str:
-        while self._undigested:
-            self._digest.update(self._undigested.pop().reshape(-1).view(np.uint8).data)
-        return self._digest.hexdigest()
+        digests = self._digests | {name: _digest(tensor) for name, tensor in self._still_mapped.items()}
+        return xxhash.xxh3_128_hexdigest(repr(sorted(digests.items())).encode())
 
-    def release_files(self) -> None:
-        """For a model that has its own copy of every tensor: unmap the files, which may then change."""
-        self.fingerprint()
+    def close(self) -> None:
+        """Let go of the files. One stays mapped only while the model reads a tensor from it."""
         del self.checkpoint
 
-    def _read(self, name: str, shape: Shape) -> np.ndarray:
-        self._undigested.append(self.checkpoint.tensor(name, shape))
-        return self._undigested[-1]
+    def _read(self, name: str, shape: Shape, widen: bool) -> np.ndarray:
+        tensor = self.checkpoint.tensor(name, shape)
+        if self.device.name == "cpu" and not widen:
+            self._still_mapped[name] = tensor
+        else:
+            self._digests[name] = _digest(tensor)
+        return tensor.astype(np.float32) if widen else tensor
+
+
+def _digest(tensor: np.ndarray) -> str:
+    return f"{tensor.dtype} {xxhash.xxh3_128_hexdigest(tensor.reshape(-1).view(np.uint8).data)}"
 
 
 class Random:
@@ -109,11 +185,17 @@ class Random:
         self.device, self.widen = device, widen
 
     def matrix(self, name: str, shape: Shape) -> Array:
-        weights = self.device.random(shape, shape[-1] ** -0.5, xxhash.xxh32_intdigest(name.encode()))
+        weights = self.table(name, shape)
         return weights.astype(np.float32) if self.widen else weights
+
+    def table(self, name: str, shape: Shape) -> Array:
+        return self.device.random(shape, shape[-1] ** -0.5, xxhash.xxh32_intdigest(name.encode()))
 
     def vector(self, name: str, shape: Shape) -> np.ndarray:
         return np.random.default_rng(xxhash.xxh32_intdigest(name.encode())).uniform(0.5, 1, shape).astype(np.float32)
+
+    def experts(self, prefix: str, shape: ExpertShape) -> list[Array]:
+        return [self.matrix(prefix + name, (shape.number, *size)) for name, size in shape.projections.items()]
 
     def fingerprint(self) -> str:
         return f"random on {self.device.name}"  # each device draws its own numbers

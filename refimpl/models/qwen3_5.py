@@ -1,0 +1,128 @@
+"""Qwen3.5 and Qwen3.6: a hybrid, in which only one layer in four has keys and values.
+
+linear_attention   gated DeltaNet, a state of fixed size   Recurrent
+full_attention     attention with an output gate           Paged
+"""
+
+from collections.abc import Callable
+
+from refimpl.errors import KVFlashError
+from refimpl.layout import Cache, Paged, Recurrent
+from refimpl.models.config import FULL, LINEAR, Config
+from refimpl.models.layers import GatedMLP, Linear, RMSNorm, Rope, read_heads
+from refimpl.models.model import Model
+from refimpl.models.rotary import read_rope
+from refimpl.models.weights import Weights
+from refimpl.ops.types import Array
+
+
+class GatedAttention:
+    def __init__(self, config: Config, weights: Weights, layer: int) -> None:
+        config.only("attn_output_gate", True)
+        config.only("output_gate_type", "sigmoid", "swish")  # Qwen3.6-27B says "swish", and still gates by a sigmoid
+        width, bias = config.width, config.flag("attention_bias")
+        self.heads = heads = read_heads(config, default_size=256)
+        rope = read_rope(Config({"partial_rotary_factor": 0.25}) | config.values, heads.size, partial=True)
+        self.ops, self.layer, self.memory = weights.ops, layer, Paged(heads, rope.frequencies)
+
+        self.q_proj = Linear(weights.under("q_proj"), width, heads.query_heads * 2 * heads.size, bias)
+        self.k_proj = Linear(weights.under("k_proj"), width, heads.kv_heads * heads.size, bias)
+        self.v_proj = Linear(weights.under("v_proj"), width, heads.kv_heads * heads.size, bias)
+        self.o_proj = Linear(weights.under("o_proj"), heads.query_heads * heads.size, width, bias)
+        self.q_norm = RMSNorm(weights.under("q_norm"), heads.size, config.eps, plus=1)
+        self.k_norm = RMSNorm(weights.under("k_norm"), heads.size, config.eps, plus=1)
+        self.rope = Rope(weights, rope)
+
+    def __call__(self, x: Array, cache: Cache) -> Array:
+        """[T, E] -> [T, E]."""
+        by_head = (len(x), -1, self.heads.size)
+        query_and_gate = self.q_proj(x).reshape(len(x), -1, 2, self.heads.size)  # [T, H, 2, D]
+        q, gates = self.q_norm(query_and_gate[:, :, 0]), query_and_gate[:, :, 1]
+        k, v = self.k_norm(self.k_proj(x).reshape(by_head)), self.v_proj(x).reshape(by_head)
+
+        cache.store(self.layer, self.rope(k, cache.positions), v)
+        mixed = cache.attend(self.layer, self.rope(q, cache.positions))
+        return self.o_proj(self.ops.gate(mixed, gates, "sigmoid").reshape(len(x), -1))
+
+
+class DeltaNet:
+    def __init__(self, config: Config, weights: Weights, layer: int) -> None:
+        self.ops, self.layer = weights.ops, layer
+        self.memory = memory = Recurrent(
+            key_heads=config.count("linear_num_key_heads"),
+            value_heads=config.count("linear_num_value_heads"),
+            key_size=config.count("linear_key_head_dim"),
+            value_size=config.count("linear_value_head_dim"),
+            taps=config.count("linear_conv_kernel_dim", 4),
+        )
+        if memory.value_heads % memory.key_heads:
+            raise KVFlashError("linear_num_value_heads in config.json must be a multiple of linear_num_key_heads")
+        width, heads = config.width, memory.value_heads
+
+        self.qkv_proj = Linear(weights.under("in_proj_qkv"), width, memory.channels)
+        self.conv = weights.vector("conv1d.weight", memory.channels, 1, memory.taps)[:, 0]
+        self.a_proj = Linear(weights.under("in_proj_a"), width, heads)
+        self.b_proj = Linear(weights.under("in_proj_b"), width, heads)
+        self.a_log, self.dt_bias = weights.vector("A_log", heads), weights.vector("dt_bias", heads)
+        self.norm = RMSNorm(weights.under("norm"), memory.value_size, config.eps)  # the one norm without "plus 1"
+        self.z_proj = Linear(weights.under("in_proj_z"), width, heads * memory.value_size)
+        self.out_proj = Linear(weights.under("out_proj"), heads * memory.value_size, width)
+
+    def __call__(self, x: Array, cache: Cache) -> Array:
+        """[T, E] -> [T, E]."""
+        by_key_head, by_value_head = (len(x), -1, self.memory.key_size), (len(x), -1, self.memory.value_size)
+        key_width = self.memory.key_heads * self.memory.key_size
+        qkv = cache.causal_conv(self.layer, self.qkv_proj(x), self.conv)
+        q = qkv[:, :key_width].reshape(by_key_head)
+        k = qkv[:, key_width : 2 * key_width].reshape(by_key_head)
+        v = qkv[:, 2 * key_width :].reshape(by_value_head)
+
+        read = cache.delta_rule(self.layer, q, k, v, self.a_proj(x), self.b_proj(x), self.a_log, self.dt_bias)
+        gated = self.ops.gate(self.norm(read), self.z_proj(x).reshape(by_value_head), "silu")
+        return self.out_proj(gated.reshape(len(x), -1))
+
+
+class Layer:
+    def __init__(
+        self, config: Config, weights: Weights, mixer: GatedAttention | DeltaNet, mlp: Callable[[Array], Array]
+    ) -> None:
+        self.mixer_norm = RMSNorm(weights.under("input_layernorm"), config.width, config.eps, plus=1)
+        self.mixer = mixer
+        self.mlp_norm = RMSNorm(weights.under("post_attention_layernorm"), config.width, config.eps, plus=1)
+        self.mlp = mlp
+
+    def __call__(self, h: Array, cache: Cache) -> Array:
+        """[T, E] -> [T, E]."""
+        h = h + self.mixer(self.mixer_norm(h), cache)
+        return h + self.mlp(self.mlp_norm(h))
+
+
+class Qwen35(Model):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        config.only("hidden_act", "silu")
+        config.only("mlp_only_layers", [])
+        super().__init__(config, weights)
+        interval = config.count("full_attention_interval", 4)
+        pattern = [LINEAR if (index + 1) % interval else FULL for index in range(config.layers)]
+
+        self.layers = []
+        for index, layer_type in enumerate(config.per_layer("layer_types", pattern, FULL, LINEAR)):
+            own = weights.under(f"model.layers.{index}")
+            mixer: GatedAttention | DeltaNet
+            if layer_type == FULL:
+                mixer = GatedAttention(config, own.under("self_attn"), index)
+            else:
+                mixer = DeltaNet(config, own.under("linear_attn"), index)
+            self.layers.append(Layer(config, own, mixer, self.build_mlp(config, own.under("mlp"))))
+        self.norm = RMSNorm(weights.under("model.norm"), self.width, config.eps, plus=1)
+        self.layout = [layer.mixer.memory for layer in self.layers]
+
+    def build_mlp(self, config: Config, weights: Weights) -> Callable[[Array], Array]:
+        return GatedMLP(weights, config.width, config.count("intermediate_size"))
+
+    def forward(self, ids: Array, cache: Cache) -> Array:
+        h = self.embed(ids)
+        for index, layer in enumerate(self.layers):
+            h = layer(h, cache)
+            cache.leave_layer(index, h)
+        return self.norm(h)
