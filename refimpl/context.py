@@ -61,44 +61,48 @@ class Context:
             model, pool, kv, max_ctx, chunk=chunk, sinks=sinks, tail=tail, tau=tau, placement_seed=placement_seed
         )
         self._policy = make_policy(policy)
-        self._sequence = Sequence(model, self.settings)
+        self.sequence = Sequence(model, self.settings)
         self.reset()
 
     def reset(self) -> None:
         """Forget the text and its pins. The memory stays allocated."""
         with uninterrupted():
             self._policy.reset()
-            self._sequence.reset()
+            self.sequence.reset()
             self._countdown: int | None = None  # generated tokens until the next reselect
             self._reselects, self._rescoring_seconds = 0, 0.0
             self.stop_reason: Literal["stop", "max_tokens", "max_ctx"] | None = None  # of the last `generate`
 
     def __len__(self) -> int:
-        return len(self._sequence.tokens)
+        return len(self.sequence.tokens)
 
     def __bool__(self) -> bool:
         return True  # even when empty
 
     @property
     def tokens(self) -> list[int]:
-        return list(self._sequence.tokens)
+        return list(self.sequence.tokens)
 
     @property
     def logits(self) -> np.ndarray | None:
         """For the next token: float32 [V]. None while the context is empty."""
-        return None if self._sequence.logits is None else self._sequence.logits.copy()
+        return None if self.sequence.logits is None else self.sequence.logits.copy()
+
+    @property
+    def policy_name(self) -> str:
+        return self._policy.name
 
     def resident_chunks(self) -> list[int]:
-        return self._sequence.table.resident()
+        return self.sequence.table.resident()
 
     @property
     def scores(self) -> dict[int, float]:
         """Of the chunks that competed in the last reselect."""
-        return dict(self._sequence.table.scores)
+        return dict(self.sequence.table.scores)
 
     @property
     def stats(self) -> Stats:
-        pager = self._sequence.pager
+        pager = self.sequence.pager
         return Stats(
             pool_bytes=pager.pool.memory.nbytes,
             resident_bytes=len(pager.table.block_of) * pager.pool.block_bytes,
@@ -115,7 +119,7 @@ class Context:
         stop = whole_number("a pin's stop", stop, least=start + 1)
         if stop > self.settings.max_ctx:
             raise KVFlashError(f"cannot pin up to {stop:,}: max_ctx is {self.settings.max_ctx:,}")
-        self._sequence.pager.change(lambda table: table.pin(start, stop))
+        self.sequence.pager.change(lambda table: table.pin(start, stop))
 
     def feed(
         self,
@@ -133,12 +137,12 @@ class Context:
         ids = token_ids(ids, self.model.vocab_size)
         if not ids:
             raise KVFlashError("the prompt is empty; give at least one token")
-        self._sequence.check_room(len(self) + len(ids))
+        self.sequence.check_room(len(self) + len(ids))
 
         rows: list[np.ndarray] = []
 
         def prefill(part: list[int]) -> None:
-            for logits in self._sequence.feed(part, all_logits):
+            for logits in self.sequence.feed(part, all_logits):
                 if not all_logits:
                     rows.clear()
                 rows.append(logits)
@@ -186,7 +190,7 @@ class Context:
                 self._reselect(upcoming=[])
             length, countdown = len(self), self._countdown or self._interval()
             try:
-                self._sequence.run([token])
+                self.sequence.run([token])
             finally:  # even after a Ctrl-C, the token counts if it is in
                 self._countdown = countdown - (len(self) - length)
             yield token
@@ -199,28 +203,28 @@ class Context:
         """Ask the policy for scores and make the best chunks resident. Skipped or not, the countdown restarts."""
         interval = self._interval()
         scores = None
-        if self._policy.scoring and not self._sequence.table.all_resident:
-            queries = self._probe(upcoming) if upcoming else self._sequence.latest_queries(self.settings.lookahead)
+        if self._policy.scoring and not self.sequence.table.all_resident:
+            queries = self._probe(upcoming) if upcoming else self.sequence.latest_queries(self.settings.lookahead)
             started = time.perf_counter()
-            scores = self._policy.scores(Evidence(self._sequence, queries, upcoming))
+            scores = self._policy.scores(Evidence(self.sequence, queries, upcoming))
             self._rescoring_seconds += time.perf_counter() - started
         with uninterrupted():
             if scores is not None:
-                self._sequence.pager.change(lambda table: table.reselect(scores.tolist()))
+                self.sequence.pager.change(lambda table: table.reselect(scores.tolist()))
                 self._reselects += 1
             self._countdown = interval
 
     def _probe(self, ids: list[int]) -> Array:
         """Run the ids for their queries alone, and take everything else back -> [L, len(ids), H, D]."""
-        with self._sequence.tentatively():
-            for _ in self._sequence.feed(ids):
+        with self.sequence.tentatively():
+            for _ in self.sequence.feed(ids):
                 pass
-            return self._sequence.latest_queries(len(ids))
+            return self.sequence.latest_queries(len(ids))
 
     def _interval(self) -> int:
         return max(self.settings.tau, self._policy.interval(len(self)))
 
     def _next_logits(self) -> np.ndarray:
-        if self._sequence.logits is None:
+        if self.sequence.logits is None:
             raise KVFlashError("there is nothing to continue; feed a prompt first")
-        return self._sequence.logits
+        return self.sequence.logits

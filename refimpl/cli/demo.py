@@ -1,0 +1,68 @@
+"""Hide a fact in a long story, and ask for it with the full cache and with a small pool."""
+
+import argparse
+import os
+import random
+import time
+
+from refimpl.bench.facts import Fact, draw_facts, story
+from refimpl.cli.arguments import natural
+from refimpl.cli.engine import add_device_argument, choose_device, tokenizer_of
+from refimpl.context import Context
+from refimpl.display import note, progress_bar, residency_map
+from refimpl.memory import format_bytes
+from refimpl.models.load import load_model
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+POOL = 768
+ANSWER_TOKENS = 16
+ARMS = {"full cache": (None, "lru"), f"pool {POOL}, lru": (POOL, "lru"), f"pool {POOL}, scan": (POOL, "scan")}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seed", type=natural, default=0, help="chooses the fact and its place (default: 0)")
+    parser.add_argument("--model", default=MODEL, help="a folder or a Hugging Face id (default: %(default)s)")
+    add_device_argument(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    device, notes = choose_device(args.device)
+    model = load_model(args.model, device.name)
+    tokenizer = tokenizer_of(model)
+    note(f"{model.name} on {device.description}", *(f"  {line}" for line in notes))
+
+    rng, paragraphs = random.Random(args.seed), story()
+    (fact,) = draw_facts(rng)
+    place = rng.randrange(2, len(paragraphs) // 3)
+
+    def prompt_with(planted: Fact) -> list[int]:
+        return fact.prompt(tokenizer, "\n\n".join([*paragraphs[:place], planted.sentence, *paragraphs[place:]]))
+
+    ids = prompt_with(fact)
+    answer_at = len(os.path.commonprefix([ids, prompt_with(fact._replace(answer="?"))]))
+    print(f"Hidden at token {answer_at:,} of a {len(ids):,}-token story:  {fact.sentence}")
+    print(f"Asked at the end:  {fact.question}")
+    print("Each mark is a 64-token chunk:  # resident  . on the host  F the fact, resident  f the fact, on the host")
+    for label, (pool, policy) in ARMS.items():
+        _ask(Context(model, pool, policy, max_ctx=len(ids) + ANSWER_TOKENS), label, ids, fact, answer_at)
+
+
+def _ask(context: Context, label: str, ids: list[int], fact: Fact, answer_at: int) -> None:
+    tokenizer, chunk = tokenizer_of(context.model), context.settings.chunk
+    started = time.perf_counter()
+    with progress_bar(label, len(ids)) as progress:
+        context.feed(ids, lookahead=True, progress=progress)
+    prefilled = time.perf_counter()
+    chunks = residency_map(context.settings.chunks_in(len(ids)), context.resident_chunks(), [answer_at // chunk])
+    tokens = list(context.generate(ANSWER_TOKENS))
+    decoding = time.perf_counter() - prefilled
+
+    reply = tokenizer.decode(tokens)
+    print(f"\n{label}: {'FOUND' if fact.found_in(reply) else 'MISSED'}")
+    print(f"  {fact.opening} {' '.join(reply.split())}")
+    print(f"  {chunks}")
+    print(
+        f"  {format_bytes(context.stats.resident_bytes)} of KV resident; read at "
+        f"{len(ids) / (prefilled - started):,.0f} tokens/s, wrote at {len(tokens) / decoding:,.1f} tokens/s",
+        flush=True,
+    )

@@ -1,0 +1,38 @@
+"""The entry point: text goes to standard output, the rest to standard error, and bad input gives one line."""
+
+import logging
+import os
+import sys
+
+from refimpl.cli import bench, demo, generate
+from refimpl.cli.arguments import Parser, add_commands
+from refimpl.errors import KVFlashError
+
+COMMANDS = {
+    "demo": demo,
+    "generate": generate,
+    "bench": bench,
+}
+
+BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141  # the last two are what a shell reports for those signals
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = Parser(prog="kvflash", description="Run a language model whose KV cache lives in a fixed pool.")
+    add_commands(parser, COMMANDS, "command")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its retries and hints would bury our one line
+    logging.basicConfig(format="kvflash: warning: %(message)s")
+    try:
+        args = parser.parse_args(argv)
+        status = COMMANDS[args.command].run(args)
+        sys.stdout.flush()
+        return status or 0
+    except KVFlashError as error:
+        print("kvflash:", *str(error).split(), file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains once more as it exits
+        return PIPE_CLOSED
