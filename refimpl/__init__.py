@@ -4,5 +4,6 @@ from refimpl.context import Context
 from refimpl.errors import KVFlashError
 from refimpl.models.load import load_model
 from refimpl.policies.policy import Policy
+from refimpl.prefix_cache import PrefixCache
 
-__all__ = ["Context", "KVFlashError", "Policy", "load_model"]
+__all__ = ["Context", "KVFlashError", "Policy", "PrefixCache", "load_model"]

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,9 +12,11 @@ from refimpl.errors import KVFlashError, token_ids, whole_number
 from refimpl.interrupts import uninterrupted
 from refimpl.models.model import Model
 from refimpl.ops.types import Array
+from refimpl.paging.snapshot import FilePath, Snapshot, open_snapshot, write_snapshot
+from refimpl.paging.tensor_file import nest, unnest
 from refimpl.policies.policy import Evidence
-from refimpl.policies.registry import make_policy
-from refimpl.sequence import Sequence, settings_for
+from refimpl.policies.registry import BUILT_IN, make_policy
+from refimpl.sequence import Mark, Sequence, settings_for
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,14 @@ class Context:
     """One text, read and continued by a model whose KV cache lives in a pool of fixed size.
 
     pool            slots on the device, a multiple of `chunk`; None is the full cache
-    policy          "lru", "qk", "scan", or an object like `Policy`
+    policy          "lru", "qk", "drafter", "scan", or an object like `Policy`
     kv              "f32", "f16", "q8_0" or "q4_0"; None is the device's default
     chunk           the positions that are paged together
     sinks, tail     how many chunks stay resident at the start of the text, and before the one being written
     tau             the fewest generated tokens between two reselects
     max_ctx         the longest text; None is the model's own limit
     placement_seed  shuffles the order in which blocks are handed out, which changes no result
+    drafter         for the "drafter" policy: a model, or a function that loads one when it is first needed
     """
 
     def __init__(
@@ -55,12 +58,13 @@ class Context:
         tau: int = 64,
         max_ctx: int | None = None,
         placement_seed: int | None = None,
+        drafter: Model | Callable[[], Model] | None = None,
     ) -> None:
         self.model = model
         self.settings = settings_for(
             model, pool, kv, max_ctx, chunk=chunk, sinks=sinks, tail=tail, tau=tau, placement_seed=placement_seed
         )
-        self._policy = make_policy(policy)
+        self._policy = make_policy(policy, drafter)
         self.sequence = Sequence(model, self.settings)
         self.reset()
 
@@ -70,6 +74,7 @@ class Context:
             self._policy.reset()
             self.sequence.reset()
             self._countdown: int | None = None  # generated tokens until the next reselect
+            self.notes: dict[str, Any] = {}  # the caller's own JSON values, kept in snapshots
             self._reselects, self._rescoring_seconds = 0, 0.0
             self.stop_reason: Literal["stop", "max_tokens", "max_ctx"] | None = None  # of the last `generate`
 
@@ -178,6 +183,42 @@ class Context:
         if max_tokens:
             self._next_logits()  # so that an empty context is refused now, not at the first token
         return self._decode(max_tokens, sampler, stop_ids)
+
+    def rewind(self, mark: Mark) -> None:
+        """Take back everything since `sequence.mark()`. Pins stay, and the countdown starts afresh."""
+        with uninterrupted():
+            self._policy.rewind(mark.length)
+            self.sequence.rewind(mark)
+            self._countdown = None
+
+    def save(self, path: FilePath) -> None:
+        """Write a snapshot, from which `load` goes on with the same bits. A failure leaves an older one whole."""
+        tensors = self.sequence.state() | nest("policy", self._policy.state())
+        details = {"policy": self._policy.name, "countdown": self._countdown, "notes": self.notes}
+        write_snapshot(path, Snapshot(self.model.name, self.model.fingerprint, self.settings, tensors, details))
+
+    @classmethod
+    def load(
+        cls, path: FilePath, model: Model, policy: object = None, drafter: Model | Callable[[], Model] | None = None
+    ) -> "Context":
+        """A new context from a snapshot of this model, made on either device.
+
+        A built-in policy is restored by name. Any other must be given, and gets its saved state back.
+        A different policy from the saved one takes over with no state.
+        """
+        with open_snapshot(path, model.fingerprint) as snapshot:
+            details = {"policy": "scan", "countdown": None, "notes": {}} | snapshot.details
+            if policy is None and details["policy"] not in BUILT_IN:
+                raise KVFlashError(f"it was saved with the custom policy {details['policy']}; pass one as policy=")
+            policy = details["policy"] if policy is None else policy
+            context = cls(model, policy=policy, drafter=drafter, **asdict(snapshot.settings))
+            context.sequence.restore(snapshot.tensors)
+            if context.policy_name == details["policy"]:
+                context._policy.restore(unnest("policy", snapshot.tensors))
+            if details["countdown"] is not None:
+                context._countdown = whole_number("its countdown", details["countdown"], least=0)
+            context.notes = dict(details["notes"])
+        return context
 
     def _decode(self, max_tokens: int, sampler: Sampler, stop_ids: frozenset[int]) -> Iterator[int]:
         self.stop_reason = None

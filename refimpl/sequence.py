@@ -1,21 +1,23 @@
 """One model with its caches, reading one text: feed, and rewind."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from refimpl.errors import KVFlashError
+from refimpl.errors import KVFlashError, token_ids
 from refimpl.interrupts import uninterrupted
-from refimpl.memory import format_bytes
+from refimpl.memory import format_bytes, total_host_memory
 from refimpl.models.model import Model
 from refimpl.ops.types import Array
 from refimpl.paging.cache import ModelCache, Watcher
 from refimpl.paging.page_table import PageTable
 from refimpl.paging.settings import Settings
 from refimpl.paging.sizing import footprint
+from refimpl.paging.snapshot import expect
+from refimpl.paging.tensor_file import Tensors
 
 
 def settings_for(model: Model, pool: int | None, kv: str | None, max_ctx: int | None, **others: Any) -> Settings:
@@ -29,10 +31,33 @@ def settings_for(model: Model, pool: int | None, kv: str | None, max_ctx: int | 
     return settings
 
 
+def _allocate(model: Model, settings: Settings, watcher: Watcher | None) -> ModelCache:
+    cost, free = footprint(model.layout, settings), model.device.free_memory()
+    size = settings.blocks * settings.chunk * cost.per_token + cost.fixed
+    if size <= (total_host_memory() if free is None else free):
+        with suppress(MemoryError):
+            return ModelCache(model.device, model.layout, settings, watcher)
+    raise KVFlashError(
+        f"a cache of {format_bytes(size)} does not fit on the {model.device.description}; "
+        f"lower {'max_ctx' if settings.pool is None else 'the pool'} or use a smaller KV format"
+    )
+
+
 def _forward(model: Model, cache: ModelCache, all_logits: bool = False) -> Array:
     """The batch that the cache has been readied for -> logits [T, V], or those of its last token [1, V]."""
     hidden = model.forward(cache.ids, cache)
     return model.logits(hidden if all_logits else hidden[-1:])
+
+
+class Mark(NamedTuple):
+    length: int
+    resident: list[int]
+    scores: dict[int, float]
+    logits: np.ndarray | None
+    buffers: dict[str, np.ndarray]
+
+
+START = Mark(0, [], {}, None, {"recurrent": np.zeros((), np.float32)})  # of every sequence
 
 
 class Sequence:
@@ -40,15 +65,7 @@ class Sequence:
 
     def __init__(self, model: Model, settings: Settings, watcher: Watcher | None = None) -> None:
         self.model, self.settings, self.device = model, settings, model.device
-        try:
-            self.cache = ModelCache(model.device, model.layout, settings, watcher)
-        except MemoryError as error:
-            cost = footprint(model.layout, settings)
-            size = format_bytes(settings.blocks * settings.chunk * cost.per_token + cost.fixed)
-            raise KVFlashError(
-                f"a cache of {size} does not fit on the {model.device.description}; "
-                f"lower {'max_ctx' if settings.pool is None else 'the pool'} or use a smaller KV format"
-            ) from error
+        self.cache = _allocate(model, settings, watcher)
         self.pager = self.cache.pager
         self._decode = model.device.replayable(partial(_forward, model, self.cache))
         self.tokens: list[int] = []
@@ -104,25 +121,54 @@ class Sequence:
             raise KVFlashError(f"the {self.device.description} ran out of memory; lower the pool") from error
         finally:
             if self.table.length > len(self.tokens):
-                self._rewind_pages(length, self.table.resident() if resident is None else resident)
+                self.pager.rewind(length, resident or self.table.resident(), self.table.scores)
         return logits
+
+    def mark(self, far: bool = True) -> Mark:
+        """A point to rewind to. No chunk is copied: rows before the mark never change, and later ones get hidden.
+
+        Rings and recent queries have room for `settings.lookahead` tokens that are taken back, so only a mark
+        that must reach further than that, a `far` one, needs a copy of them.
+        """
+        buffers = self.cache.fixed_buffers()
+        copies = {name: self.device.download(buffers[name]) for name in (buffers if far else ["recurrent"])}
+        return Mark(len(self.tokens), self.table.resident(), self.table.scores, self.logits, copies)
+
+    def rewind(self, mark: Mark) -> None:
+        """Take back everything since the mark. Marks made after it are void."""
+        with uninterrupted():
+            self.pager.rewind(mark.length, mark.resident, mark.scores)
+            self._write_buffers(mark.buffers)
+            del self.tokens[mark.length :]
+            self.logits = mark.logits
 
     @contextmanager
     def tentatively(self) -> Iterator[None]:
-        """Whatever is fed inside the block, `settings.lookahead` tokens at most, is taken back after it.
-
-        Rings and recent queries need no undoing: they have room to spare, and are read by position.
-        """
-        length, resident, logits = len(self.tokens), self.table.resident(), self.logits
-        state = self.device.download(self.cache.recurrent.buffer)
+        """Whatever is fed inside the block, `settings.lookahead` tokens at most, is taken back after it."""
+        mark = self.mark(far=False)
         try:
             yield
         finally:
-            with uninterrupted():
-                self._rewind_pages(length, resident)
-                self.device.write(self.cache.recurrent.buffer, state)
-                del self.tokens[length:]
-                self.logits = logits
+            self.rewind(mark)
 
-    def _rewind_pages(self, length: int, resident: list[int]) -> None:
-        self.pager.change(lambda table: table.rewind(length, resident))
+    def state(self) -> Tensors:
+        """All that a snapshot needs. The chunks are fetched as they are written, so write it at once."""
+        buffers = {name: self.device.download(buffer) for name, buffer in self.cache.fixed_buffers().items()}
+        logits = np.empty(0, np.float32) if self.logits is None else self.logits
+        return {"tokens": np.array(self.tokens, np.int32), "logits": logits, **buffers, **self.pager.state()}
+
+    def restore(self, state: Tensors) -> None:
+        """Fill an empty sequence from what `state` gave. If that fails, it is still empty."""
+        tokens = token_ids(expect(state, "tokens", np.int32).tolist(), self.model.vocab_size)
+        self.check_room(len(tokens))
+        logits = expect(state, "logits", np.float32, (self.model.vocab_size,)) if tokens else None
+        buffers = {name: expect(state, name, own.dtype, own.shape) for name, own in self.cache.fixed_buffers().items()}
+        with uninterrupted():
+            self.pager.restore(state, len(tokens))
+            self._write_buffers(buffers)
+            self.tokens, self.logits = tokens, logits
+
+    def _write_buffers(self, copies: dict[str, np.ndarray]) -> None:
+        for name, copy in copies.items():
+            if (buffer := self.cache.fixed_buffers()[name]).size:
+                self.device.write(buffer, np.broadcast_to(copy, buffer.shape))

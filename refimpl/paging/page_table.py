@@ -36,7 +36,7 @@ class PageTable:
     ) -> None:
         """A table that never `evicts` is a full cache: its owner must stop before the blocks run out."""
         self.blocks, self.chunk, self.sinks, self.tail, self.evicts = blocks, chunk, sinks, tail, evicts
-        self._check_room(pinned=0)
+        self.check_room(pinned=0)
         self.length = 0  # positions written so far
         self.block_of: dict[int, int] = {}  # of each resident chunk
         self.pinned: frozenset[int] = frozenset()
@@ -99,26 +99,29 @@ class PageTable:
     def pin(self, start: int, stop: int) -> list[Event]:
         """Protect the chunks that hold positions start to stop - 1, now or once they are written."""
         pinned = self.pinned | set(range(start // self.chunk, (stop - 1) // self.chunk + 1))
-        self._check_room(len(pinned))
+        self.check_room(len(pinned))
         self.pinned = pinned
-        events = []
-        for chunk in sorted(pinned):
-            if chunk < self.chunks and chunk not in self.block_of:
-                events += self._make_room()
-                events.append(self._place("page_in", chunk))
-        return events
+        return self._recall_pinned()
 
-    def rewind(self, length: int, resident: Iterable[int]) -> list[Event]:
-        """Go back to an earlier length, and to the chunks that were resident then."""
-        self.length = length
+    def rewind(self, length: int, resident: Iterable[int], scores: dict[int, float]) -> list[Event]:
+        """Go back to an earlier length, with the resident chunks and scores of that time. Later pins still hold."""
+        self.length, self.scores = length, scores
         events = [self._vacate("close", chunk) for chunk in self.resident() if chunk >= self.chunks]
-        return events + self.make_resident(resident)
+        return events + self.make_resident(resident) + self._recall_pinned()
 
     def make_resident(self, chunks: Iterable[int]) -> list[Event]:
         """Hold exactly these chunks. Page-outs go first, to free the blocks."""
         wanted = set(chunks)
         events = [self._vacate("page_out", chunk) for chunk in self.resident() if chunk not in wanted]
         return events + [self._place("page_in", chunk) for chunk in sorted(wanted - self.block_of.keys())]
+
+    def check_room(self, pinned: int) -> None:
+        needed = smallest_pool(self.sinks, self.tail, pinned)
+        if self.evicts and self.blocks < needed:
+            raise KVFlashError(
+                f"a pool of {self.blocks * self.chunk} slots is too small for the sinks, the tail and "
+                f"{pinned} pinned chunks; it needs at least {needed * self.chunk}"
+            )
 
     def copy(self) -> "PageTable":
         twin = copy.copy(self)  # pins and scores are replaced, never edited, so they can be shared
@@ -144,6 +147,14 @@ class PageTable:
         victim = min((chunk for chunk in self.block_of if not self.is_protected(chunk)), key=self._worth)
         return [self._vacate("page_out", victim)]
 
+    def _recall_pinned(self) -> list[Event]:
+        events = []
+        for chunk in sorted(self.pinned):
+            if chunk < self.chunks and chunk not in self.block_of:
+                events += self._make_room()
+                events.append(self._place("page_in", chunk))
+        return events
+
     def _place(self, kind: Literal["open", "page_in"], chunk: int) -> Event:
         self.block_of[chunk] = self.free.popleft()
         return Event(kind, chunk, self.block_of[chunk])
@@ -151,11 +162,3 @@ class PageTable:
     def _vacate(self, kind: Literal["page_out", "close"], chunk: int) -> Event:
         self.free.append(self.block_of.pop(chunk))
         return Event(kind, chunk, self.free[-1])
-
-    def _check_room(self, pinned: int) -> None:
-        needed = smallest_pool(self.sinks, self.tail, pinned)
-        if self.evicts and self.blocks < needed:
-            raise KVFlashError(
-                f"a pool of {self.blocks * self.chunk} slots is too small for the sinks, the tail and "
-                f"{pinned} pinned chunks; it needs at least {needed * self.chunk}"
-            )

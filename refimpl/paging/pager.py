@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from refimpl.device import Device
+from refimpl.errors import KVFlashError
 from refimpl.interrupts import uninterrupted
 from refimpl.layout import Heads
 from refimpl.ops.types import Rows
@@ -13,6 +14,8 @@ from refimpl.paging.host_store import HostStore
 from refimpl.paging.page_table import Event, PageTable
 from refimpl.paging.pool import DeviceTable, Pool
 from refimpl.paging.settings import Settings
+from refimpl.paging.snapshot import expect
+from refimpl.paging.tensor_file import ByteRows, Tensors
 
 STAGING_CHUNKS = 16  # how many chunks' keys a policy sees at a time
 
@@ -27,8 +30,7 @@ class Pager:
         self.reset()
 
     def reset(self) -> None:
-        s = self.settings
-        self.table = PageTable(s.blocks, s.chunk, s.sinks, s.tail, s.placement_seed, evicts=s.pool is not None)
+        self.table = self._empty_table()
         self.host.held.clear()
         self.event_counts: Counter[str] = Counter()
 
@@ -41,6 +43,12 @@ class Pager:
         if self.settings.chunks_in(self.table.length + count) == self.table.chunks:
             return self.table.append(count)  # no chunk opens, so nothing moves and nothing can fail
         return self.change(lambda table: table.append(count))
+
+    def rewind(self, length: int, resident: list[int], scores: dict[int, float]) -> None:
+        with uninterrupted():
+            self.change(lambda table: table.rewind(length, resident, scores))
+            head = self.table.head
+            self.host.held = {chunk for chunk in self.host.held if chunk < head}  # the others can change again
 
     def change(self, decide: Callable[[PageTable], list[Event]]) -> list[Event]:
         """Make a change to the table and move the bytes to match: all of it, or, on an error, none."""
@@ -78,6 +86,50 @@ class Pager:
             return self.device.download(self.pool.memory[self.table.block_of[chunk]])
         self.device.synchronize()
         return self.host[chunk].copy()
+
+    def state(self) -> Tensors:
+        """The ledger, and every chunk in logical order. Which block held a chunk is not worth keeping."""
+        table = self.table
+        return {
+            "resident": np.array(table.resident(), np.int32),
+            "pinned": np.array(sorted(table.pinned), np.int32),
+            "scored": np.array(list(table.scores), np.int32),
+            "scores": np.array(list(table.scores.values()), np.float64),
+            "chunks": ByteRows(table.chunks, self.pool.block_bytes, self.chunk_bytes),
+        }
+
+    def restore(self, state: Tensors, length: int) -> None:
+        """Fill an empty pager from `state`, one chunk at a time. Only resident chunks go to the device."""
+        table, chunks = self._restored_table(state, length), state["chunks"]
+        if (chunks.count, chunks.row_bytes) != (table.chunks, self.pool.block_bytes):
+            raise KVFlashError("its chunks do not match its settings")
+        absent = [chunk for chunk in range(table.chunks) if chunk not in table.block_of]
+        self.host.reserve(1 + max(absent, default=-1))
+        self.device.synchronize()
+        for chunk in absent:
+            self.host[chunk][:] = chunks.row(chunk)
+        for chunk, block in table.block_of.items():
+            self.device.write(self.pool.memory[block], chunks.row(chunk))
+        with uninterrupted():
+            self.resident.show(table.block_of)
+            self.table, self.host.held = table, set(absent)
+
+    def _restored_table(self, state: Tensors, length: int) -> PageTable:
+        resident, pinned, scored = (expect(state, name, np.int32).tolist() for name in ("resident", "pinned", "scored"))
+        table = self._empty_table()
+        table.check_room(len(pinned))
+        table.length, table.pinned = length, frozenset(pinned)
+        table.scores = dict(zip(scored, expect(state, "scores", np.float64, (len(scored),)).tolist(), strict=True))
+        written = set(range(table.chunks))
+        possible = written - set(table.unprotected()) <= set(resident) <= written
+        if not possible or len(set(resident)) != min(table.chunks, table.blocks):
+            raise KVFlashError("its list of resident chunks breaks the paging rules")
+        table.make_resident(resident)
+        return table
+
+    def _empty_table(self) -> PageTable:
+        s = self.settings
+        return PageTable(s.blocks, s.chunk, s.sinks, s.tail, s.placement_seed, evicts=s.pool is not None)
 
     def _carry_out(self, event: Event) -> None:
         kind, chunk, block = event

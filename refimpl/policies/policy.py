@@ -58,6 +58,10 @@ class Policy:
     def reset(self) -> None:
         """Forget the text."""
 
+    def rewind(self, length: int) -> None:
+        """Forget all but the first `length` tokens. Forgetting everything will do, if `scores` can catch up."""
+        self.reset()
+
     def state(self) -> dict[str, np.ndarray]:
         """What a snapshot must keep."""
         return {}

@@ -35,7 +35,7 @@ class QK(Policy):
         self.summaries = {}
 
     def state(self) -> dict[str, np.ndarray]:
-        return {str(chunk): summary for chunk, summary in self.summaries.items()}
+        return {"chunks": np.array(list(self.summaries), np.int32), "means": np.array(list(self.summaries.values()))}
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
-        self.summaries = {int(chunk): summary for chunk, summary in state.items()}
+        self.summaries = dict(zip(state["chunks"].tolist(), state["means"], strict=True))

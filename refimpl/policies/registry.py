@@ -14,7 +14,7 @@ from refimpl.policies.scan import Scan
 BUILT_IN: dict[str, type[Policy]] = {"lru": Lru, "qk": QK, "scan": Scan}
 
 
-def make_policy(policy: object) -> "CheckedPolicy":
+def make_policy(policy: object, drafter: object = None) -> "CheckedPolicy":
     if isinstance(policy, str):
         if policy not in BUILT_IN:
             raise KVFlashError(f"unknown policy {policy!r}; choose one of {', '.join(BUILT_IN)}")
@@ -53,8 +53,14 @@ class CheckedPolicy(Policy):
     def reset(self) -> None:
         self._call("reset")
 
+    def rewind(self, length: int) -> None:
+        self._call("rewind", length)
+
     def state(self) -> dict[str, np.ndarray]:
-        return self._call("state")
+        state = self._call("state")
+        if not isinstance(state, dict):
+            raise KVFlashError(f"state() of policy {self.name} must return a dict of NumPy arrays, not {type(state)}")
+        return state
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
         self._call("restore", state)
