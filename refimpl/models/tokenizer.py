@@ -57,6 +57,16 @@ class Tokenizer:
         bos = added if self._raw_bos is None else [self._raw_bos]
         return ids if ids[: len(bos)] == bos else bos + ids
 
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """What `encode_raw` gives, and the range of characters that each id stands for. An added BOS has none."""
+        ids, spans = self.encode_raw(text), self._parsing.encode(text, add_special_tokens=False).offsets
+        return ids, [(0, 0)] * (len(ids) - len(spans)) + spans
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """Within one process, equal for tokenizers whose ids mean the same."""
+        return hash(frozenset(self._parsing.get_vocab().items()))
+
     def render_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
         if self.chat_template is None:
             raise KVFlashError("this model has no chat template; give it raw text (--raw)")

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from refimpl.errors import KVFlashError
 from refimpl.ops.types import Array, Rows
+from refimpl.policies.plain import decoded, positions_in, without_rope
 from refimpl.sequence import Sequence
 
 
@@ -16,6 +18,7 @@ class Evidence:
     def __init__(self, sequence: Sequence, queries: Array, upcoming: list[int]) -> None:
         self._sequence = sequence
         self.model, self.settings = sequence.model, sequence.settings
+        self.tokenizer, self.vocab_size = sequence.model.tokenizer, sequence.model.vocab_size
         self.device = sequence.device
         self.ops: Any = sequence.device.ops
         self.paged = sequence.cache.paged  # the paged layers' heads and RoPE frequencies
@@ -34,6 +37,30 @@ class Evidence:
     def stored_keys(self, chunks: list[int]) -> Iterator[tuple[list[int], list[Rows]]]:
         """The keys of any chunks, on the device as they are stored: (a few of the chunks, each layer's rows)."""
         return self._sequence.pager.stage_keys(chunks)
+
+    def plain_keys(self, chunks: list[int], rope: bool = True) -> np.ndarray:
+        """The keys of complete chunks, on the host: float32 [L, N, C, G, D]. `rope=False` undoes RoPE."""
+        chunks, chunk, heads = [int(number) for number in chunks], self.settings.chunk, self.paged.heads
+        complete = range(len(self.tokens) // chunk)
+        if wrong := [number for number in chunks if number not in complete]:
+            raise KVFlashError(f"a policy asked for the keys of chunk {wrong[0]}, and {len(complete)} are complete")
+        keys = np.empty((len(self.queries), len(chunks), chunk, heads.kv_heads, heads.size), np.float32)
+        done = 0
+        for batch, stored in self.stored_keys(chunks):
+            layers = [decoded(self.device, rows) for rows in stored]
+            if not rope:
+                layers = without_rope(self.device, self.paged, layers, positions_in(batch, chunk))
+            for layer, k in zip(keys, layers, strict=True):
+                layer[done : done + len(batch)] = self.device.download(k).reshape(-1, *keys.shape[2:])
+            done += len(batch)
+        return keys
+
+    def plain_queries(self, rope: bool = True) -> np.ndarray:
+        """The latest queries, on the host: float32 [L, W, H, D]. `rope=False` undoes RoPE."""
+        layers = list(self.queries)
+        if not rope:
+            layers = without_rope(self.device, self.paged, layers, self.query_positions)
+        return np.stack([self.device.download(layer) for layer in layers])
 
     def spread(self, candidate_scores: ArrayLike) -> np.ndarray:
         """One score per candidate -> one per chunk [N], with NaN for the protected chunks."""

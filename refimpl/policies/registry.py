@@ -6,22 +6,38 @@ from typing import Any
 import numpy as np
 
 from refimpl.errors import KVFlashError, whole_number
+from refimpl.models.model import Model
+from refimpl.policies.drafter import Drafter
+from refimpl.policies.from_file import described, policy_from_file
 from refimpl.policies.lru import Lru
 from refimpl.policies.policy import Evidence, Policy
 from refimpl.policies.qk import QK
 from refimpl.policies.scan import Scan
 
-BUILT_IN: dict[str, type[Policy]] = {"lru": Lru, "qk": QK, "scan": Scan}
+BUILT_IN: dict[str, type[Policy]] = {"lru": Lru, "qk": QK, "drafter": Drafter, "scan": Scan}
 
 
-def make_policy(policy: object, drafter: object = None) -> "CheckedPolicy":
+def make_policy(policy: object, drafter: Model | Callable[[], Model] | None = None) -> "CheckedPolicy":
+    """`policy` is a built-in one's name, "file.py:Class", or an object with a `scores` method."""
+    if policy == "drafter":
+        if drafter is None:
+            raise KVFlashError("the drafter policy needs a drafter, a small model; give one (drafter= or --drafter)")
+        return CheckedPolicy(Drafter(drafter))
+    if drafter is not None:
+        raise KVFlashError('only the policy "drafter" uses a drafter; choose that policy, or give no drafter')
     if isinstance(policy, str):
-        if policy not in BUILT_IN:
-            raise KVFlashError(f"unknown policy {policy!r}; choose one of {', '.join(BUILT_IN)}")
-        return CheckedPolicy(BUILT_IN[policy]())
+        policy = _named(policy)
     if isinstance(policy, type) or not callable(getattr(policy, "scores", None)):
         raise KVFlashError(f"a policy is a name or an object with a scores(evidence) method, not {policy!r}")
     return CheckedPolicy(policy)
+
+
+def _named(name: str) -> object:
+    if name in BUILT_IN:
+        return BUILT_IN[name]()
+    if ":" in name:
+        return policy_from_file(name)
+    raise KVFlashError(f"unknown policy {name!r}; choose one of {', '.join(BUILT_IN)}, or file.py:Class")
 
 
 class CheckedPolicy(Policy):
@@ -72,4 +88,5 @@ class CheckedPolicy(Policy):
         except KVFlashError:
             raise
         except Exception as error:
-            raise KVFlashError(f"policy {self.name} raised {type(error).__name__} in {name}(): {error}") from error
+            file = getattr(getattr(method, "__code__", None), "co_filename", None)
+            raise KVFlashError(f"{name}() of policy {self.name} raised {described(error, file)}") from error

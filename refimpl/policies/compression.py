@@ -1,0 +1,73 @@
+"""Prompt compression: a drafter reads the prompt, and the target reads only the parts that matter to its ending.
+
+This is lossy. A chunk that is paged out can come back, but text that is dropped here is gone.
+"""
+
+import math
+from collections import defaultdict
+from numbers import Real
+
+import numpy as np
+
+from refimpl.errors import KVFlashError, token_ids
+from refimpl.models.model import Model
+from refimpl.policies.importance import checked_drafter, chunk_importance
+from refimpl.policies.reader import QUERIES, Reader
+from refimpl.sequence import settings_for
+
+PIECE = 32  # tokens that are kept or dropped together
+FIRST, LAST = 8, 24  # pieces that are kept whatever their score: the instructions and the question
+ENDING, PHRASE = 96, 4  # tokens: where a phrase of the ending occurs earlier, that place is kept too
+DRAFTER_POOL = 4096  # slots
+
+
+def compress_prompt(ids: list[int], model: Model, drafter: Model, ratio: float) -> list[int]:
+    """About `ratio` of a prompt for `model`, in its order. It is more if the pieces that must stay are more."""
+    ids, drafter, ratio = token_ids(ids, model.vocab_size), checked_drafter(drafter), checked_ratio(ratio)
+    pieces = -(-len(ids) // PIECE)
+    quota = max(1, math.floor(ratio * pieces))
+    if len(ids) <= QUERIES or quota == pieces:
+        return ids
+    reader = Reader(drafter, settings_for(drafter, DRAFTER_POOL, kv=None, max_ctx=None))
+    scores = chunk_importance(reader, ids, model.tokenizer, model.vocab_size, PIECE)
+    if np.isnan(scores).all():
+        raise KVFlashError(f"the drafter {drafter.name} could score no part of this prompt; do not compress it")
+    kept = choose_pieces(ids, scores, quota)
+    return [id_ for position, id_ in enumerate(ids) if position // PIECE in kept]
+
+
+def checked_ratio(ratio: object) -> float:
+    if isinstance(ratio, bool) or not isinstance(ratio, Real) or not 0 < float(ratio) <= 1:
+        raise KVFlashError(f"a compression ratio is the share to keep, above 0 and at most 1, not {ratio!r}")
+    return float(ratio)
+
+
+def choose_pieces(ids: list[int], scores: np.ndarray, quota: int) -> set[int]:
+    """The pieces that must stay, and the best by `scores` [N] to fill the quota: one at least, the newer on a tie."""
+    kept = _ends(len(ids), quota) | _echoes(ids)
+    worst_first = np.argsort(np.where(np.isnan(scores), -np.inf, scores), kind="stable").tolist()
+    others = [piece for piece in reversed(worst_first) if piece not in kept]
+    return kept | set(others[: max(1, quota - len(kept))])
+
+
+def _ends(length: int, quota: int) -> set[int]:
+    """A small quota shrinks both ends, but never past the first piece, with its BOS, or the last PIECE tokens."""
+    pieces, share = -(-length // PIECE), min(FIRST + LAST, quota - 1)
+    first = share * FIRST // (FIRST + LAST)
+    last_start = min(pieces - (share - first), max(length - PIECE, 0) // PIECE)
+    return {0, *range(first), *range(last_start, pieces)}
+
+
+def _echoes(ids: list[int]) -> set[int]:
+    """The pieces around each earlier use of a rare phrase that the ending repeats."""
+    pieces, ending = -(-len(ids) // PIECE), max(len(ids) - ENDING, 0)
+    reach, rare = (8, 32) if pieces >= 2048 else (4, 16) if pieces >= 1024 else (2, 8)
+    earlier = defaultdict(list)
+    for start in range(ending - PHRASE + 1):
+        earlier[tuple(ids[start : start + PHRASE])].append(start // PIECE)
+
+    kept: set[int] = set()
+    for start in range(ending, len(ids) - PHRASE + 1):
+        if len(places := earlier[tuple(ids[start : start + PHRASE])]) <= rare:
+            kept.update(*(range(max(piece - reach, 0), min(piece + reach + 1, pieces)) for piece in places))
+    return kept

@@ -1,0 +1,26 @@
+"""From keys and queries as a cache holds them to the vectors that the model made. The work stays on the device."""
+
+import numpy as np
+
+from refimpl.device import Device
+from refimpl.layout import Paged
+from refimpl.ops.formats import FORMATS
+from refimpl.ops.types import Array, Rows
+
+
+def decoded(device: Device, keys: Rows) -> Array:
+    """The stored keys of N chunks as float32, with the Hadamard transform undone -> [N * C, G, D]."""
+    k = device.ops.get_rows(keys, device.upload(np.arange(len(keys.codes), dtype=np.int32)))
+    return device.ops.hadamard(k) if FORMATS[keys.format].quantised else k
+
+
+def without_rope(device: Device, paged: Paged, layers: list[Array], positions: np.ndarray) -> list[Array]:
+    """Turn each layer's keys or queries [T, heads, D] back from their positions [T] to position 0."""
+    back = device.upload(-positions.astype(np.int32))
+    frequencies = device.upload(np.array(paged.frequencies, np.float32))
+    return [device.ops.rope(x, back, frequencies) for x in layers]
+
+
+def positions_in(chunks: list[int], chunk: int) -> np.ndarray:
+    """Every position of N chunks of this size -> [N * C]."""
+    return (np.array(chunks)[:, None] * chunk + np.arange(chunk)).ravel()
