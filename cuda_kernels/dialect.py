@@ -1,0 +1,68 @@
+"""The names that kernels are written with. Only this file imports Numba's `cuda` for them.
+
+Two habits keep a kernel fast. Python's float literals are float64, so constants are wrapped in `float32`. And a
+local array stays in registers only if every index is known once loops are unrolled, so such sizes are
+arguments of a `@specialised` factory, and not of the kernel.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, TypeAlias
+
+import numpy as np
+
+if not hasattr(np, "row_stack"):  # NumPy 2.5 dropped this alias, and numba-cuda 0.30 still looks it up
+    vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+
+from numba import config
+from numba import cuda as numba_cuda
+
+Kernel: TypeAlias = Any  # a `@cuda.jit` function
+DeviceFunction: TypeAlias = Any
+Address: TypeAlias = Any  # of a byte in global memory; adding an int moves it by that many bytes
+Word: TypeAlias = Any  # 32 bits, which often hold two float16 values
+
+float32: Any = np.float32
+int32: Any = np.int32
+uint32: Any = np.uint32
+uint64: Any = np.uint64
+
+SIMULATED = bool(config.ENABLE_CUDASIM)
+WARP = 32  # threads, called lanes, that run in step and can read each other's registers
+ZERO, ONE = float32(0), float32(1)
+INFINITY, NAN = float32("inf"), float32("nan")
+LOWEST = float32(-1e30)  # starts a running maximum; with -infinity, an empty softmax would give inf - inf
+
+
+class _SimulatedCuda:
+    """`cuda`, as the kernel that is now being simulated sees it.
+
+    Numba's simulator would swap a module's `cuda` at each call of a device function, which is slow and, in some
+    versions, a race between threads. With this in its place, device functions are plain Python.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        from numba.cuda.simulator.kernel import _get_kernel_context
+
+        return getattr(_get_kernel_context() or numba_cuda, name)
+
+
+cuda: Any = _SimulatedCuda() if SIMULATED else numba_cuda
+
+
+def device_function(function: Callable[..., Any]) -> DeviceFunction:
+    """A function that kernels call. It is always inlined, so local arrays passed to it stay in registers."""
+    return function if SIMULATED else cuda.jit(function, device=True, forceinline=True)
+
+
+def specialised(factory: Callable[..., Kernel]) -> Callable[..., Kernel]:
+    """For a function that makes a kernel from plain values, which the compiler then sees as constants."""
+
+    @cache
+    @wraps(factory)
+    def make(*constants: int | str | bool) -> Kernel:
+        kernel = factory(*constants)
+        kernel.constants = constants  # tells its variants apart in the compile cache
+        return kernel
+
+    return make

@@ -1,0 +1,80 @@
+"""Elementwise functions: a thread for each element."""
+
+import math
+
+from cuda_kernels.checks import expect, expect_choice, require
+from cuda_kernels.dialect import ONE, ZERO, Kernel, cuda, device_function, float32, specialised
+from cuda_kernels.runtime import backend, element, empty, launch_per_element
+from refimpl.ops.types import Activation, Array
+
+GELU_SLOPE, GELU_CUBIC = float32(math.sqrt(2 / math.pi)), float32(0.044715)
+
+
+@device_function
+def sigmoid(x: float) -> float:
+    small = math.exp(-abs(x))  # never overflows
+    return (ONE if x >= ZERO else small) / (ONE + small)
+
+
+@device_function
+def silu(x: float) -> float:
+    return x * sigmoid(x)
+
+
+@device_function
+def gelu(x: float) -> float:
+    return float32(0.5) * x * (ONE + math.tanh(GELU_SLOPE * (x + GELU_CUBIC * x * x * x)))
+
+
+@device_function
+def softplus(x: float) -> float:
+    return max(x, ZERO) + math.log1p(math.exp(-abs(x)))
+
+
+ACTIVATIONS = {"silu": silu, "gelu": gelu, "sigmoid": sigmoid, "softplus": softplus}
+
+
+def as_matrix(x: Array) -> Array:
+    """[..., F] -> [rows, F]. A slice of the last axis stays a view."""
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+@specialised
+def make_gate_kernel(activation: Activation) -> Kernel:
+    activate = ACTIVATIONS[activation]
+
+    @cuda.jit
+    def gate_kernel(x: Array, gates: Array, out: Array) -> None:
+        row, column = element()
+        if column < out.shape[1]:
+            out[row, column] = x[row, column] * activate(gates[row, column])
+
+    return gate_kernel
+
+
+def gate(x: Array, gates: Array, activation: Activation) -> Array:
+    """x [..., F], gates [..., F] or [..., 1] -> [..., F]."""
+    shape = expect("x", x, None)
+    width = expect("gates", gates, (*shape[:-1], None))[-1]
+    require(width in (1, shape[-1]), f"a row of {shape[-1]} needs that many gates or one, not {width}")
+    expect_choice("activation", activation, ACTIVATIONS)
+    x = as_matrix(x)
+    gates, out = backend().arrays.broadcast_to(as_matrix(gates), x.shape), empty(*x.shape)
+    launch_per_element(make_gate_kernel(activation), *out.shape, x, gates, out)
+    return out.reshape(shape)
+
+
+@cuda.jit
+def soft_cap_kernel(x: Array, cap: float, out: Array) -> None:
+    row, column = element()
+    if column < out.shape[1]:
+        out[row, column] = math.tanh(x[row, column] / cap) * cap
+
+
+def soft_cap(x: Array, cap: float) -> Array:
+    """[..., F] -> [..., F]."""
+    shape = expect("x", x, None)
+    x = as_matrix(x)
+    out = empty(*x.shape)
+    launch_per_element(soft_cap_kernel, *out.shape, x, float(cap), out)
+    return out.reshape(shape)

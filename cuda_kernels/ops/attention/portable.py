@@ -1,0 +1,96 @@
+"""Attention in plain float32, for every format, shape and card: a warp for each query head and split.
+
+The softmax is *online*. Keys come 32 at a time, and whenever the highest score rises, what has been summed so far
+shrinks to match. So the scores are never stored, and memory does not grow with the keys.
+"""
+
+import math
+
+from cuda_kernels.checks import MAX_HEAD_SIZE
+from cuda_kernels.dialect import LOWEST, WARP, ZERO, Kernel, cuda, device_function, float32, specialised
+from cuda_kernels.ops.attention.problem import (
+    Partials,
+    Problem,
+    empty_partials,
+    log_mass_of,
+    look_up,
+    split_count,
+    visible_span,
+)
+from cuda_kernels.ops.formats import READERS
+from cuda_kernels.runtime import backend, launch
+from refimpl.ops.types import Array
+
+WARPS_PER_MULTIPROCESSOR = 16  # enough that some can work while others wait for memory
+MOST_SPLITS = 32
+
+
+@specialised
+def make_portable_kernel(kv: str) -> Kernel:
+    read = READERS[kv]
+
+    @device_function
+    def absorb(
+        problem: Problem, query: Array, first: tuple[int, int, int], count: int, top: float, total: float, mixed: Array
+    ) -> tuple[float, float]:
+        """Add `count` rows, from the place `first` on, to the running softmax. Return its new top and total."""
+        scores = cuda.shared.array(WARP, float32)
+        lane, (block, kv_head, row) = cuda.threadIdx.x, first
+        if lane < count:  # here a lane takes a key
+            product = ZERO
+            for dim in range(len(query)):
+                product += query[dim] * read(problem.keys, (block, kv_head, row + lane), dim)
+            scores[lane] = product * problem.scale
+        cuda.syncthreads()
+
+        old_top = top
+        for key in range(count):
+            top = max(top, scores[key])
+        shrink = math.exp(old_top - top)
+        total *= shrink
+        for dim in range(lane, len(query), WARP):  # and from here on, every 32nd dimension
+            mixed[dim] *= shrink
+        for key in range(count):
+            weight = math.exp(scores[key] - top)
+            total += weight
+            for dim in range(lane, len(query), WARP):
+                mixed[dim] += weight * read(problem.values, (block, kv_head, row + key), dim)
+        cuda.syncthreads()
+        return top, total
+
+    @cuda.jit
+    def portable_attention_kernel(problem: Problem, partials: Partials) -> None:
+        mixed = cuda.shared.array(MAX_HEAD_SIZE, float32)
+        token, head, split, lane = cuda.blockIdx.x, cuda.blockIdx.y, cuda.blockIdx.z, cuda.threadIdx.x
+        _, heads, size = problem.q.shape
+        capacity, kv_heads, chunk, _ = problem.keys.codes.shape
+        query, kv_head = problem.q[token, head], head // (heads // kv_heads)
+        oldest, newest = visible_span(problem, token)
+
+        top, total = LOWEST, ZERO
+        for dim in range(lane, size, WARP):
+            mixed[dim] = ZERO
+        for entry in range(split, len(problem.table.blocks), cuda.gridDim.z):
+            block, start = look_up(problem.table, entry)
+            if not 0 <= block < capacity:
+                break
+            # Hidden rows may hold NaN, so they are left out, and not weighed by 0.
+            first, stop = max(oldest - int(start), 0), min(newest - int(start) + 1, chunk)
+            for row in range(first, stop, WARP):
+                top, total = absorb(problem, query, (block, kv_head, row), min(WARP, stop - row), top, total, mixed)
+
+        for dim in range(lane, size, WARP):
+            partials.mixed[split, token, head, dim] = ZERO if total == ZERO else mixed[dim] / total
+        if lane == 0:
+            partials.log_mass[split, token, head] = log_mass_of(top, total)
+
+    return portable_attention_kernel
+
+
+def attend_in_splits(problem: Problem, kv: str) -> Partials:
+    tokens, heads, _ = problem.q.shape
+    room = WARPS_PER_MULTIPROCESSOR * backend().multiprocessors
+    splits = split_count(room, tokens * heads, MOST_SPLITS)
+    partials = empty_partials(problem, splits)
+    launch(make_portable_kernel(kv), (tokens, heads, splits), WARP, problem, partials)
+    return partials

@@ -1,0 +1,148 @@
+"""One warp, 8 queries and a tile of 16 keys: two matrix products with a softmax step between them.
+
+`primitives.mma` describes the fragments. Lanes form 8 quads of 4 members, and a lane holds:
+
+    queries   row `quad`, a quarter of its dimensions         A of the first product, whose other 8 rows are 0
+    keys      rows `quad` and `quad + 8`, the same quarter    B of the first product, for each half of the tile
+    scores    of query `quad`, for the four `own_key`s        C of the first product; as weights, B of the second
+    values    the four `own_key` rows, an eighth of each      A of the second product, transposed
+    mixed     that eighth, for queries 2 * member and next    C of the second product
+
+The second product is values.T @ weights.T, since that takes the weights in the very lanes that computed them.
+"""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+from cuda_kernels.dialect import INFINITY, WARP, ZERO, DeviceFunction, cuda, device_function, float32, uint32
+from cuda_kernels.ops.attention.fragments import HIGH_HALVES, LOW_HALVES, row_share
+from cuda_kernels.ops.attention.problem import Problem
+from cuda_kernels.primitives import mma, pack_halves, permute_bytes, shuffle
+from cuda_kernels.reductions import quad_max
+from refimpl.ops.types import Array
+
+TILE = 16  # keys
+QUERIES = 8  # for each warp
+WIDEST = 256  # dimensions that a warp has registers for; a longer head is taken in slices
+
+Span = tuple[int, int]  # the first and the last, both included
+
+
+@device_function
+def quad_and_member() -> tuple[int, int]:
+    return divmod(cuda.threadIdx.x % WARP, 4)
+
+
+@device_function
+def own_key(member: int, index: int) -> int:
+    """The tile's keys 2 * member and the next, and the two that lie 8 further on."""
+    return 2 * member + index % 2 + 8 * (index // 2)
+
+
+@device_function
+def clamp(key: int, span: Span) -> int:
+    return min(max(key, span[0]), span[1])
+
+
+@device_function
+def softmax_step(scores: tuple, scale: float, seen: Span, top: float, weights: Array) -> tuple[float, float]:
+    """Fill this lane's weights [4], with 0 outside `seen`. Return the new top, and what old sums shrink by."""
+    _, member = quad_and_member()
+    new_top = top
+    for index in range(4):
+        weights[index] = scores[index] * scale if seen[0] <= own_key(member, index) <= seen[1] else -INFINITY
+        new_top = max(new_top, weights[index])
+    new_top = quad_max(new_top)
+    for index in range(4):
+        weights[index] = math.exp(weights[index] - new_top)
+    return new_top, math.exp(top - new_top)
+
+
+class TileCode(NamedTuple):
+    absorb: DeviceFunction
+    query_dim: DeviceFunction  # (member, index) -> the dimension of a lane's query element
+    mixed_dim: DeviceFunction  # (quad, index) -> the dimension, within its slice, of a lane's output element
+
+
+@cache
+def tile_code(kv: str, size: int, once: bool) -> TileCode:
+    width = min(size, WIDEST)
+    slices, steps = size // width, width // 16  # an mma takes 16 dimensions
+    key_share, fetch_key, key_pair, key_dim = row_share(kv, size, width, 4, once)
+    value_share, fetch_value, value_pair, value_dim = row_share(kv, size, width, 8, once)
+    keys_shape, values_shape = (2, *key_share), (4, *value_share)
+
+    @device_function
+    def fetch_keys(problem: Problem, place: tuple, filled: Span, first_dim: int, keys: Array) -> None:
+        (block, kv_head, first_row), (quad, member) = place, quad_and_member()
+        codes, scales = problem.keys.codes[block, kv_head], problem.keys.scales[block, kv_head]
+        for half in range(2):
+            fetch_key(codes, scales, first_row + clamp(quad + 8 * half, filled), first_dim, member, keys[half])
+
+    @device_function
+    def fetch_values(problem: Problem, place: tuple, filled: Span, first_dim: int, values: Array) -> None:
+        (block, kv_head, first_row), (quad, member) = place, quad_and_member()
+        codes, scales = problem.values.codes[block, kv_head], problem.values.scales[block, kv_head]
+        for index in range(4):
+            row = first_row + clamp(own_key(member, index), filled)
+            fetch_value(codes, scales, row, first_dim, quad, values[index])
+
+    @device_function
+    def add_scores(queries: Array, first_pair: int, keys: Array, scores: tuple) -> tuple:
+        lane = cuda.threadIdx.x % WARP
+        s0, s1, s2, s3 = scores
+        for step in range(steps):
+            low, high = 2 * step, 2 * step + 1
+            a0, a2 = queries[first_pair + low, lane], queries[first_pair + high, lane]
+            s0, s1, _, _ = mma(a0, 0, a2, 0, key_pair(keys[0], low), key_pair(keys[0], high), s0, s1, ZERO, ZERO)
+            s2, s3, _, _ = mma(a0, 0, a2, 0, key_pair(keys[1], low), key_pair(keys[1], high), s2, s3, ZERO, ZERO)
+        return s0, s1, s2, s3
+
+    @device_function
+    def add_values(weights: Array, values: Array, shrink: float, mixed: Array) -> None:
+        _, member = quad_and_member()
+        b0, b1 = pack_halves(weights[0], weights[1]), pack_halves(weights[2], weights[3])
+        even, odd = shuffle(shrink, 8 * member), shuffle(shrink, 8 * member + 4)  # from those two queries' quads
+        for step in range(steps):
+            # A stored pair is two dimensions of one key. The fragment wants one dimension of two keys.
+            v0, v1 = value_pair(values[0], step), value_pair(values[1], step)
+            v2, v3 = value_pair(values[2], step), value_pair(values[3], step)
+            a0, a1 = permute_bytes(v0, v1, LOW_HALVES), permute_bytes(v0, v1, HIGH_HALVES)
+            a2, a3 = permute_bytes(v2, v3, LOW_HALVES), permute_bytes(v2, v3, HIGH_HALVES)
+            c = mixed[2 * step : 2 * step + 2]
+            c[0, 0], c[0, 1], c[1, 0], c[1, 1] = mma(
+                a0, a1, a2, a3, b0, b1, c[0, 0] * even, c[0, 1] * odd, c[1, 0] * even, c[1, 1] * odd
+            )
+
+    @device_function
+    def absorb(
+        problem: Problem,
+        queries: Array,
+        place: tuple[int, int, int],
+        first_dim: int,
+        filled: Span,
+        seen: Span,
+        top: float,
+        total: float,
+        mixed: Array,
+    ) -> tuple[float, float]:
+        """Add the tile at `place` to the running softmax, and return this lane's new top and total.
+
+        `filled` are the keys that some query of the warp sees, and `seen` those that this lane's query does. A key
+        outside `filled` may hold NaN. The nearest one inside is read in its place, and gets a weight of 0.
+        """
+        keys = cuda.local.array(keys_shape, uint32)
+        values = cuda.local.array(values_shape, uint32)
+        weights = cuda.local.array(4, float32)
+        scores = ZERO, ZERO, ZERO, ZERO
+        for part in range(slices):
+            fetch_keys(problem, place, filled, part * width, keys)
+            if part == slices - 1:  # before the keys are used, so that both are on their way at once
+                fetch_values(problem, place, filled, first_dim, values)
+            scores = add_scores(queries, part * 2 * steps, keys, scores)
+        top, shrink = softmax_step(scores, problem.scale, seen, top, weights)
+        add_values(weights, values, shrink, mixed)
+        return top, total * shrink + (weights[0] + weights[1]) + (weights[2] + weights[3])
+
+    return TileCode(absorb, key_dim, value_dim)

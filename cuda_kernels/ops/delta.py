@@ -1,0 +1,142 @@
+"""Gated DeltaNet: a short convolution and a recurrent memory."""
+
+import math
+from typing import NamedTuple
+
+from cuda_kernels.checks import expect, expect_groups, expect_head_size, require
+from cuda_kernels.dialect import ONE, WARP, ZERO, Kernel, cuda, device_function, float32, specialised
+from cuda_kernels.ops.activations import sigmoid, silu, softplus
+from cuda_kernels.reductions import quad_sum
+from cuda_kernels.runtime import ceil_div, element, empty, launch, launch_per_element
+from refimpl.ops.types import Array
+
+QUAD = 4
+COLUMNS = WARP // QUAD  # of a head's memory, for each warp
+
+
+@device_function
+def _input(history: Array, x: Array, time: int, channel: int) -> float:
+    """Row `time` of the history followed by x."""
+    return history[time, channel] if time < len(history) else x[time - len(history), channel]
+
+
+@cuda.jit
+def causal_conv_kernel(x: Array, weight: Array, history: Array, new_history: Array, out: Array) -> None:
+    """The first T rows of threads make the output, and the rest the new history."""
+    time, channel = element()
+    if channel >= x.shape[1]:
+        return
+    if time >= len(x):
+        new_history[time - len(x), channel] = _input(history, x, time, channel)
+        return
+    total = ZERO
+    for tap in range(weight.shape[1]):
+        total += _input(history, x, time + tap, channel) * weight[channel, tap]
+    out[time, channel] = silu(total)
+
+
+def causal_conv(x: Array, weight: Array, history: Array, new_history: Array) -> Array:
+    """x [T, F], float32 weight [F, taps], history and new_history [taps - 1, F] -> [T, F]."""
+    tokens, channels = expect("x", x, (None, None))
+    _, taps = expect("weight", weight, (channels, None))
+    expect("history", history, (taps - 1, channels))
+    expect("new_history", new_history, history.shape)
+    require(new_history is not history, "new_history must not be history, which other threads are still reading")
+    out = empty(tokens, channels)
+    launch_per_element(causal_conv_kernel, tokens + taps - 1, channels, x, weight, history, new_history, out)
+    return out
+
+
+class Gates(NamedTuple):
+    a: Array
+    b: Array
+    a_log: Array
+    dt_bias: Array
+
+
+@specialised
+def make_delta_rule_kernel(key_size: int) -> Kernel:
+    """A column of a head's memory [Dk, Dv] never meets the other columns. So four lanes take one, every fourth row
+    each, and hold it in registers from the first token to the last.
+    """
+    share, query_gain = ceil_div(key_size, QUAD), float32(key_size**-0.5)
+
+    @device_function
+    def load_share(vector: Array, member: int, mine: Array) -> None:
+        for index in range(share):
+            row = index * QUAD + member
+            mine[index] = vector[row] if row < key_size else ZERO
+
+    @device_function
+    def dot(left: Array, right: Array) -> float:
+        total = ZERO
+        for index in range(share):
+            total += left[index] * right[index]
+        return quad_sum(total)
+
+    @device_function
+    def unit_gain(vector: Array) -> float:
+        return ONE / math.sqrt(dot(vector, vector) + float32(1e-6))
+
+    @cuda.jit
+    def delta_rule_kernel(
+        q: Array, k: Array, v: Array, gates: Gates, state: Array, new_state: Array, out: Array
+    ) -> None:
+        tokens, heads, value_size = v.shape
+        head, member = cuda.blockIdx.y, cuda.threadIdx.x % QUAD
+        key_head = head // (heads // k.shape[1])
+        wanted = cuda.blockIdx.x * COLUMNS + cuda.threadIdx.x // QUAD
+        column = min(wanted, value_size - 1)  # spare lanes must stay, as the shuffles need all 32
+
+        memory = cuda.local.array(share, float32)
+        key = cuda.local.array(share, float32)
+        query = cuda.local.array(share, float32)
+        load_share(state[head, :, column], member, memory)
+        rate = math.exp(gates.a_log[head])
+        for token in range(tokens):
+            load_share(k[token, key_head], member, key)
+            load_share(q[token, key_head], member, query)
+            decay = float32(math.exp(-rate * softplus(gates.a[token, head] + gates.dt_bias[head])))
+            key_gain = unit_gain(key)
+            error = v[token, head, column] - decay * key_gain * dot(key, memory)
+            correction = key_gain * sigmoid(gates.b[token, head]) * error
+            for index in range(share):
+                memory[index] = decay * memory[index] + key[index] * correction
+            recalled = query_gain * unit_gain(query) * dot(query, memory)
+            if member == 0 and column == wanted:
+                out[token, head, column] = recalled
+
+        for index in range(share):
+            if index * QUAD + member < key_size and column == wanted:
+                new_state[head, index * QUAD + member, column] = memory[index]
+
+    return delta_rule_kernel
+
+
+def delta_rule(
+    q: Array,
+    k: Array,
+    v: Array,
+    a: Array,
+    b: Array,
+    a_log: Array,
+    dt_bias: Array,
+    state: Array,
+    new_state: Array,
+) -> Array:
+    """q and k [T, G, Dk], v [T, H, Dv], a and b [T, H], a_log and dt_bias [H], states [H, Dk, Dv] -> [T, H, Dv]."""
+    tokens, key_heads, key_size = expect("q", q, (None, None, None))
+    expect("k", k, q.shape)
+    _, heads, value_size = expect("v", v, (tokens, None, None))
+    expect_groups(heads, key_heads)
+    expect_head_size(key_size)
+    expect("a", a, (tokens, heads))
+    expect("b", b, (tokens, heads))
+    expect("a_log", a_log, (heads,))
+    expect("dt_bias", dt_bias, (heads,))
+    expect("state", state, (heads, key_size, value_size))
+    expect("new_state", new_state, state.shape)
+    out = empty(tokens, heads, value_size)
+    grid = (ceil_div(value_size, COLUMNS), heads)
+    launch(make_delta_rule_kernel(key_size), grid, WARP, q, k, v, Gates(a, b, a_log, dt_bias), state, new_state, out)
+    return out

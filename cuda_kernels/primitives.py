@@ -1,0 +1,144 @@
+"""The GPU instructions that Numba does not offer. Each has a Python twin, which says what it does and runs in the
+simulator.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from cuda_kernels.backends.simulator import SimulatedAddress, meet_warp
+from cuda_kernels.dialect import DeviceFunction, Word, device_function, float32, uint32
+from cuda_kernels.inline_ptx import address_function, instruction
+
+# Memory.
+
+address = address_function(SimulatedAddress)  # of a contiguous array
+
+
+def load_words(count: int, once: bool = False) -> DeviceFunction:
+    """address -> a tuple of 1, 2 or 4 words, in one load. The address must be a multiple of the load's size.
+
+    Nothing may write the data during the kernel. What is read just `once` skips the L1 cache (sm_75 and later).
+    """
+    hints = ".L1::no_allocate.L2::256B" if once else ""
+    vector = f".v{count}" if count > 1 else ""
+    registers = ",".join(f"${index}" for index in range(count))
+    return instruction(
+        f"ld.global.nc{hints}{vector}.u32 {{{registers}}}, [${count}];",
+        f"l -> {'r' * count},",
+        lambda at: tuple(at.read(4 * count).view(np.uint32)),
+        pure=False,
+    )
+
+
+load_half = instruction(  # into the low half of a word
+    "ld.global.nc.u16 $0, [$1];", "l -> r", lambda at: np.uint32(at.read(2).view(np.uint16)[0]), pure=False
+)
+
+# Bits.
+
+
+def _permute_bytes(low: Word, high: Word, choice: int) -> Word:
+    """Number the bytes of `low` 0 to 3 and those of `high` 4 to 7. Each hex digit of `choice` picks one."""
+    source = np.array([low, high], np.uint32).view(np.uint8)
+    return source[[choice >> shift & 7 for shift in (0, 4, 8, 12)]].view(np.uint32)[0]
+
+
+permute_bytes = instruction("prmt.b32 $0, $1, $2, $3;", "rrr -> r", _permute_bytes)
+float_from_bits = instruction("mov.b32 $0, $1;", "r -> f", lambda word: np.uint32(word).view(np.float32))
+bits_of_float = instruction("mov.b32 $0, $1;", "f -> r", lambda x: np.float32(x).view(np.uint32))
+
+# The compiler may fuse a plain `*` with a `+` that follows, and round once where NumPy rounds twice.
+rounded_product = instruction("mul.rn.f32 $0, $1, $2;", "ff -> f", lambda a, b: np.float32(a) * np.float32(b))
+
+# bfloat16 is the upper half of a float32. Kernels receive it as uint16.
+
+
+@device_function
+def from_bfloat(bits: int) -> float:
+    return float_from_bits(uint32(bits) << 16)
+
+
+@device_function
+def to_bfloat(x: float) -> int:
+    """The nearest, and the even one on a tie."""
+    bits = bits_of_float(x)
+    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if x == x else 0x7FC0
+
+
+@device_function
+def unpack_bfloats(word: Word) -> tuple[float, float]:
+    return float_from_bits(word << 16), float_from_bits(word & 0xFFFF0000)
+
+
+@device_function
+def _from_float(x: float) -> float:
+    return float32(x)
+
+
+WIDEN = {"float32": _from_float, "float16": _from_float, "bfloat16": from_bfloat}  # an element -> float32
+
+# Pairs of float16 in a word, the first in its low half.
+
+
+def _halves(*words: Word) -> np.ndarray:
+    return np.array(words, np.uint32).view(np.float16).astype(np.float32)
+
+
+def _pack(low: float, high: float) -> Word:
+    return np.array([low, high], np.float16).view(np.uint32)[0]
+
+
+pack_halves = instruction("cvt.rn.f16x2.f32 $0, $2, $1;", "ff -> r", _pack)  # sm_80 and later
+unpack_halves = instruction(
+    "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;}",
+    "r -> ff",
+    lambda word: tuple(_halves(word)),
+)
+multiply_halves = instruction("mul.rn.f16x2 $0, $1, $2;", "rr -> r", lambda a, b: _pack(*_halves(a) * _halves(b)))
+multiply_add_halves = instruction(
+    "fma.rn.f16x2 $0, $1, $2, $3;", "rrr -> r", lambda a, b, c: _pack(*_halves(a) * _halves(b) + _halves(c))
+)
+
+# Across a warp. All 32 lanes must reach these together.
+
+
+def _shuffle(x: float, source: int) -> float:
+    """The `x` of lane `source`."""
+    values, _ = meet_warp(x)
+    return values[source]
+
+
+def _shuffle_xor(x: float, mask: int) -> float:
+    """The `x` of the lane whose number differs from this one's in the bits of `mask`."""
+    values, lane = meet_warp(x)
+    return values[lane ^ mask]
+
+
+shuffle = instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "fr -> f", _shuffle, pure=False)
+shuffle_xor = instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "fr -> f", _shuffle_xor, pure=False)
+
+
+def _mma(a0: Word, a1: Word, a2: Word, a3: Word, b0: Word, b1: Word, *c: float) -> tuple[Any, ...]:
+    """The tensor cores' A @ B + C, with float16 A [16, 16] and B [16, 8], and float32 C [16, 8]. sm_80 and later.
+
+    The matrices are dealt out over the warp in *fragments*. Lanes form 8 quads of 4 members. With
+    q = lane // 4, and m the two indices 2 * (lane % 4) and the next, a lane holds:
+
+        a0 = A[q, m]        a2 = A[q, m + 8]        b0 = B[m, q]        c0, c1 = C[q, m]
+        a1 = A[q + 8, m]    a3 = A[q + 8, m + 8]    b1 = B[m + 8, q]    c2, c3 = C[q + 8, m]
+    """
+    fragments, lane = meet_warp(_halves(a0, a1, a2, a3, b0, b1))
+    parts = np.reshape(fragments, (8, 4, 6, 2)).transpose(2, 0, 1, 3).reshape(6, 8, 8)  # register, q, m
+    quad, member = divmod(lane, 4)
+    a_rows = parts[[0, 2, 1, 3], quad].reshape(2, 16)
+    b_columns = np.hstack(parts[4:, 2 * member : 2 * member + 2])
+    return tuple((a_rows @ b_columns.T).ravel() + np.array(c, np.float32))
+
+
+mma = instruction(
+    "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};",
+    "rrrrrrffff -> ffff",
+    _mma,
+    pure=False,
+)

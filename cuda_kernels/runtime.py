@@ -1,0 +1,83 @@
+"""The host side of every op: making arrays and launching kernels, on a GPU or in the simulator."""
+
+import math
+from functools import cache
+from typing import Any, Protocol
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from cuda_kernels.dialect import SIMULATED, WARP, Kernel, cuda, device_function
+from refimpl.ops.types import Array
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+class Backend(Protocol):
+    arrays: Any  # the module that makes them: CuPy or NumPy
+    capability: tuple[int, int]
+    multiprocessors: int
+
+    def address(self, array: Array) -> int: ...
+
+    def run(self, kernel: Kernel, grid: tuple[int, ...], threads: int, shared_bytes: int, arguments: tuple) -> None: ...
+
+    def matmul(self, x: Array, weight: Array) -> Array:
+        """Contiguous x [T, in] and weight [out, in] of one type -> float32 [T, out]."""
+
+
+@cache
+def default_backend() -> Backend:
+    if SIMULATED:
+        from cuda_kernels.backends.simulator import Simulator
+
+        return Simulator()
+    from cuda_kernels.backends.gpu import Gpu
+
+    return Gpu()
+
+
+def backend() -> Backend:
+    return default_backend()
+
+
+def empty(*shape: int, dtype: DTypeLike = np.float32) -> Array:
+    return backend().arrays.empty(shape, dtype)
+
+
+def launch(kernel: Kernel, grid: tuple[int, ...], threads: int, *arguments: Any, shared_bytes: int = 0) -> None:
+    """`kernel[grid, threads](*arguments)` on the current stream.
+
+    An argument is an array, an int, a float (the kernel gets a float32), None, or a named tuple of these.
+    """
+    if math.prod(grid):
+        backend().run(kernel, grid, threads, shared_bytes, arguments)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def threads_for(count: int, most: int = 256) -> int:
+    """The size of a thread block that is to share out `count` items: whole warps, and no more than are needed."""
+    return min(most, max(1, ceil_div(count, WARP)) * WARP)
+
+
+def launch_per_element(kernel: Kernel, rows: int, columns: int, *arguments: Any) -> None:
+    """A thread for each element of a [rows, columns] array. It finds its own with `element()`."""
+    threads = threads_for(columns)
+    launch(kernel, (rows, ceil_div(columns, threads)), threads, *arguments)
+
+
+@device_function
+def element() -> tuple[int, int]:
+    """This thread's row and column under `launch_per_element`. The column may lie past the end."""
+    return cuda.blockIdx.x, cuda.blockIdx.y * cuda.blockDim.x + cuda.threadIdx.x
+
+
+def allows_wide_loads(array: Array) -> bool:
+    """Does every row start at a multiple of 16 bytes, and is it contiguous?"""
+    steps = [stride for stride, length in zip(array.strides[:-1], array.shape, strict=False) if length > 1]
+    offsets = [backend().address(array), array.shape[-1] * array.itemsize, *steps]
+    return array.strides[-1] == array.itemsize and all(offset % 16 == 0 for offset in offsets)

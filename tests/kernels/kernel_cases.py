@@ -1,0 +1,211 @@
+"""One list of calls, used three ways: in the simulator, compiled to PTX, and on a GPU."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+
+import numpy as np
+from kernel_inputs import attention, awkward_rows, frequencies, full_rows, ints, normal, poisoned_rows, strided
+from ml_dtypes import bfloat16
+
+# The largest error allowed in any element, as a fraction of the largest expected value.
+SAME_BYTES = 0
+FLOAT32 = 1e-5  # float32 arithmetic in another order
+SPLIT = 3e-5  # activations as two 16-bit terms: 16 bits of them, in bfloat16
+HALF = 2e-3  # queries, softmax weights and dequantised rows rounded to float16: 11 bits each
+
+QUICK, SLOW, LARGE = "quick", "slow", "large"  # large cases are beyond the simulator
+KV = ["f32", "f16", "q8_0", "q4_0"]
+WEIGHTS = {"bf16": bfloat16, "f16": np.float16, "f32": np.float32}
+REAL_HEADS = [(24, 4, 256), (16, 2, 256), (16, 8, 128), (16, 2, 512), (8, 1, 512), (48, 8, 128), (9, 3, 64)]
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    make: Callable  # a random generator -> the op's arguments
+    tolerance: float
+    tier: str
+
+    def arguments(self):
+        return self.make(np.random.default_rng(0))
+
+
+CASES: dict[str, Case] = {}
+
+
+def add(op, name, make, tolerance=FLOAT32, tier=QUICK, /, **settings):
+    assert f"{op}-{name}" not in CASES
+    CASES[f"{op}-{name}"] = Case(op, partial(make, **settings), tolerance, tier)
+
+
+def names(*tiers):
+    return [name for name, case in CASES.items() if case.tier in tiers]
+
+
+def quick_if(condition):
+    return QUICK if condition else SLOW
+
+
+def gate(rng, activation, shape, width):
+    gates = strided(rng, *shape[:-1], width, deviation=3)
+    gates[0, ..., 0] = -200  # a careless sigmoid overflows
+    return strided(rng, *shape), gates, activation
+
+
+for activation in ["silu", "gelu", "sigmoid", "softplus"]:
+    add("gate", activation, gate, activation=activation, shape=(3, 37), width=37)
+add("gate", "per-head", gate, activation="softplus", shape=(2, 3, 8), width=1)
+add("gate", "real", gate, FLOAT32, LARGE, activation="silu", shape=(64, 17408), width=17408)
+add("soft_cap", "odd", lambda rng: (strided(rng, 2, 300, deviation=40), 30))
+
+add("rms_norm", "heads", lambda rng: (strided(rng, 2, 3, 24), normal(rng, 24), 1e-6))
+add("rms_norm", "weightless", lambda rng: (normal(rng, 3, 70, deviation=1e-3)[-1:], None, 1e-6))
+add("rms_norm", "real", lambda rng: (normal(rng, 64, 5120), normal(rng, 5120), 1e-6), FLOAT32, LARGE)
+
+FAR = ints(0, 7, -4096, 131071, 262144, -262143)
+add("rope", "partial", lambda rng: (strided(rng, 6, 3, 24), FAR, frequencies(5), 1.4))
+add("rope", "whole", lambda rng: (normal(rng, 6, 1, 8), FAR, frequencies(4)))
+add("rope", "real", lambda rng: (normal(rng, 6, 16, 512), FAR, frequencies(256)), FLOAT32, LARGE)
+
+for size, tier in [(24, QUICK), (96, QUICK), (7, SLOW), (64, SLOW), (512, LARGE)]:
+    add("hadamard", size, lambda rng, size: (strided(rng, 2, 2, size),), FLOAT32, tier, size=size)
+
+
+def linear(rng, dtype, tokens, outputs, inputs):
+    x = normal(rng, tokens + 1, inputs)[1:] if tokens == 1 else strided(rng, tokens, inputs)
+    return x, normal(rng, outputs, inputs, dtype=dtype)
+
+
+for name, dtype in WEIGHTS.items():
+    add("embed", name, lambda rng, d: (normal(rng, 9, 37, dtype=d), ints(8, 0, 3, 3)), SAME_BYTES, d=dtype)
+    for tokens, outputs, inputs, tier in [
+        (1, 3, 37, QUICK),
+        (1, 3, 1096, QUICK),
+        (3, 5, 37, QUICK),
+        (1, 1823, 781, LARGE),
+        (1, 1025, 5120, LARGE),
+        (1, 300, 17408, LARGE),
+        (1, 5, 40000, LARGE),
+        (64, 1025, 5120, LARGE),
+        (5, 1823, 781, LARGE),
+    ]:
+        tolerance = FLOAT32 if tokens == 1 or name == "f32" else SPLIT
+        shape = {"tokens": tokens, "outputs": outputs, "inputs": inputs}
+        add("linear", f"{name}-{tokens}x{outputs}x{inputs}", linear, tolerance, tier, dtype=dtype, **shape)
+
+
+def set_rows(rng, kv, tokens, kv_heads, chunk, size):
+    blocks = tokens // chunk + 2
+    slots = rng.permutation(blocks * chunk)[:tokens].astype(np.int32)
+    return poisoned_rows(kv, blocks, kv_heads, chunk, size), awkward_rows(rng, tokens, kv_heads, size), slots
+
+
+def scan(rng, kv, recent, heads, chunks, chunk, pairs):
+    query_heads, kv_heads, size = heads
+    starts = (rng.permutation(4096)[:chunks] * chunk).astype(np.int32)
+    keys = full_rows(rng, kv, chunks, kv_heads, chunk, size)
+    return strided(rng, recent, query_heads, size, deviation=2), keys, starts, frequencies(pairs), size**-0.5
+
+
+for kv in KV:
+    add("set_rows", kv, set_rows, SAME_BYTES, kv=kv, tokens=8, kv_heads=2, chunk=3, size=64)
+    add("set_rows", f"{kv}-real", set_rows, SAME_BYTES, LARGE, kv=kv, tokens=2000, kv_heads=4, chunk=64, size=256)
+    add("get_rows", kv, lambda rng, kv: (full_rows(rng, kv, 3, 2, 2, 64), ints(2, 0)), SAME_BYTES, kv=kv)
+    tier = quick_if(kv == "q8_0")
+    add("key_means", kv, lambda rng, kv: (full_rows(rng, kv, 2, 2, 3, 32),), FLOAT32, tier, kv=kv)
+    add("key_means", f"{kv}-real", lambda rng, kv: (full_rows(rng, kv, 9, 4, 64, 256),), FLOAT32, LARGE, kv=kv)
+    small = {"kv": kv, "recent": 3, "heads": (4, 2, 32), "chunks": 2, "chunk": 3, "pairs": 5}
+    add("scan_chunks", kv, scan, FLOAT32, quick_if(kv == "q4_0"), **small)
+    real = {"kv": kv, "recent": 32, "heads": (24, 4, 256), "chunks": 16, "chunk": 64, "pairs": 32}
+    add("scan_chunks", f"{kv}-real", scan, FLOAT32, LARGE, **real)
+add("set_rows", "odd", set_rows, SAME_BYTES, kv="f16", tokens=5, kv_heads=3, chunk=1, size=7)
+add("scan_chunks", "ragged", scan, FLOAT32, SLOW, kv="f32", recent=11, heads=(3, 1, 40), chunks=1, chunk=70, pairs=20)
+
+
+def qk_scores(rng, chunks, layers, heads):
+    query_heads, kv_heads, size = heads
+    summaries = normal(rng, chunks, layers, kv_heads, size)
+    summaries[1] = 0
+    return normal(rng, layers, 2, query_heads, size)[:, -1], summaries
+
+
+add("qk_scores", "small", qk_scores, chunks=3, layers=2, heads=(4, 2, 40))
+add("qk_scores", "real", qk_scores, FLOAT32, LARGE, chunks=300, layers=16, heads=(24, 4, 256))
+
+
+def route(rng, scoring, tokens, experts, top_k, extras):
+    logits = strided(rng, tokens, experts)
+    logits[0] = np.round(logits[0])  # many ties
+    bias = rng.integers(-2, 3, experts).astype(np.float32) / 4
+    return (logits, top_k, scoring, *((bias, normal(rng, experts)) if extras else ()))
+
+
+for scoring, extras in product(["softmax", "sigmoid"], [False, True]):
+    name, settings = scoring + "-biased" * extras, {"scoring": scoring, "extras": extras}
+    add("route", name, route, tokens=2, experts=37, top_k=5, **settings)
+    add("route", f"{name}-real", route, FLOAT32, LARGE, tokens=64, experts=256, top_k=8, **settings)
+
+
+def mix_experts(rng, dtype, tokens, top_k, width, inner, activation):
+    experts = top_k + 2
+    chosen = np.array([rng.permutation(experts)[:top_k] for _ in range(tokens)], np.int32)
+    gate_proj, up_proj = normal(rng, 2, experts, inner, width, dtype=dtype, deviation=width**-0.5)
+    down_proj = normal(rng, experts, width, inner, dtype=dtype)
+    return normal(rng, tokens, width), chosen, normal(rng, tokens, top_k), gate_proj, up_proj, down_proj, activation
+
+
+for name, dtype in WEIGHTS.items():
+    small, tier = {"dtype": dtype, "tokens": 2, "top_k": 2}, quick_if(name == "bf16")
+    add("mix_experts", f"{name}-wide-up", mix_experts, FLOAT32, tier, width=8, inner=3, activation="silu", **small)
+    add("mix_experts", f"{name}-wide-down", mix_experts, FLOAT32, SLOW, width=5, inner=8, activation="gelu", **small)
+    real = {"dtype": dtype, "tokens": 9, "top_k": 8, "width": 2816, "inner": 704, "activation": "gelu"}
+    add("mix_experts", f"{name}-real", mix_experts, FLOAT32, LARGE, **real)
+
+
+def causal_conv(rng, tokens, channels, taps):
+    history, new_history = normal(rng, 2, taps - 1, channels)
+    return strided(rng, tokens, channels), normal(rng, channels, taps), history, new_history
+
+
+def delta_rule(rng, tokens, key_heads, heads, key_size, value_size):
+    q, k = (strided(rng, tokens, key_heads, key_size) for _ in range(2))
+    gates = strided(rng, tokens, heads), strided(rng, tokens, heads), normal(rng, heads) - 2, normal(rng, heads)
+    return q, k, strided(rng, tokens, heads, value_size), *gates, *normal(rng, 2, heads, key_size, value_size)
+
+
+add("causal_conv", "one-token", causal_conv, tokens=1, channels=37, taps=4)
+add("causal_conv", "batch", causal_conv, tokens=5, channels=9, taps=3)
+add("causal_conv", "real", causal_conv, FLOAT32, LARGE, tokens=64, channels=10240, taps=4)
+add("delta_rule", "odd", delta_rule, tokens=3, key_heads=2, heads=4, key_size=6, value_size=10)
+for tokens in [1, 64]:
+    real = {"tokens": tokens, "key_heads": 16, "heads": 48, "key_size": 128, "value_size": 128}
+    add("delta_rule", f"real-{tokens}", delta_rule, FLOAT32, LARGE, **real)
+
+
+def attend(name, tier, kv, heads, **settings):
+    portable = kv == "f32" or heads[2] not in (64, 128, 256, 512) or "gap" in settings
+    name = "{}-{}-{}-{}-{}".format(kv, *heads, name)
+    add("attend", name, attention, FLOAT32 if portable else HALF, tier, kv=kv, heads=heads, **settings)
+
+
+for kv in KV:
+    attend("portable", QUICK, kv, (2, 1, 32), chunk=3, length=14, tokens=2, evicted=[1])
+    attend("portable-96", SLOW, kv, (4, 2, 96), chunk=64, length=110, tokens=2, negative=True)
+attend("window", QUICK, "f32", (4, 2, 8), chunk=2, length=12, tokens=4, window=3, spare=0)
+attend("negative", QUICK, "f16", (3, 1, 24), chunk=64, length=41, negative=True)
+attend("unaligned", SLOW, "f16", (2, 1, 64), chunk=4, length=7, gap=2)
+for kv in KV[1:]:
+    attend("decode", QUICK, kv, (6, 2, 64), chunk=32, length=107, evicted=[1], negative=kv == "f16")
+    attend("prefill", quick_if(kv == "f16"), kv, (5, 1, 64), chunk=24, length=33, tokens=7, window=18)
+    attend("first-token", SLOW, kv, (2, 1, 128), chunk=64, length=1, spare=0)
+    attend("many-rounds", SLOW, kv, (8, 4, 64), chunk=2, length=37)
+    attend("wide-group", SLOW, kv, (11, 1, 256), chunk=16, length=40, window=20)
+    attend("two-slices", SLOW, kv, (2, 1, 512), chunk=16, length=19, tokens=2)
+for kv, heads in product(KV, REAL_HEADS):
+    attend("real-decode", LARGE, kv, heads, chunk=64, length=9001, evicted=range(1, 20))
+    attend("real-prefill", LARGE, kv, heads, chunk=64, length=2048, tokens=64, evicted=[3])
+for kv, heads in product(["f16", "q8_0"], [(16, 8, 256), (64, 8, 128)]):
+    attend("real-window", LARGE, kv, heads, chunk=64, length=1500, window=1024, negative=True)
+    attend("real-window-prefill", LARGE, kv, heads, chunk=64, length=1070, tokens=46, window=512)

@@ -1,0 +1,100 @@
+"""Running the twins on NumPy arguments, in the simulator or on a GPU, and comparing what comes back."""
+
+import os
+
+import numpy as np
+from kernel_cases import CASES
+
+from refimpl import ops as numpy_ops
+
+
+def switch_simulator_on():
+    os.environ["NUMBA_ENABLE_CUDASIM"] = "1"
+
+
+def map_arrays(function, value):
+    """`value`, with `function` applied to each array in it."""
+    if isinstance(value, tuple):
+        items = [map_arrays(function, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return function(value) if hasattr(value, "strides") else value
+
+
+def arrays_in(value):
+    found = []
+    map_arrays(found.append, value)
+    return found
+
+
+def owner(array):
+    """All the memory that `array` is a view of, as bytes."""
+    return (array if array.base is None else array.base).reshape(-1).view(np.uint8)
+
+
+def in_simulator(op, *arguments):
+    from cuda_kernels import ops
+
+    return getattr(ops, op)(*arguments)
+
+
+def on_gpu(op, *arguments):
+    """As `in_simulator`: views keep their strides and alignment, and what the op writes shows in `arguments`."""
+    import cupy
+
+    from cuda_kernels import ops
+
+    buffers = {}
+
+    def upload(array):
+        if array.size == 0:
+            return cupy.empty(array.shape, array.dtype)
+        memory = owner(array)
+        _, copy = buffers.setdefault(memory.ctypes.data, (memory, cupy.asarray(memory)))
+        return cupy.ndarray(
+            array.shape, array.dtype, copy.data + (array.ctypes.data - memory.ctypes.data), array.strides
+        )
+
+    def poisoned(size):  # so that an element that no thread writes cannot pass by luck
+        memory = cupy.get_default_memory_pool().malloc(size)
+        memory.memset_async(0xFF, size)
+        return memory
+
+    on_device = map_arrays(upload, arguments)
+    with cupy.cuda.using_allocator(poisoned):
+        result = getattr(ops, op)(*on_device)
+    for memory, copy in buffers.values():
+        memory[:] = copy.get()
+    return map_arrays(cupy.asnumpy, result)
+
+
+def assert_close(actual, expected, tolerance, what="the result"):
+    """A tolerance of 0 means the same bytes. Any other fails on NaN."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), what
+    if tolerance == 0 or expected.dtype.kind != "f":
+        bits = f"u{expected.itemsize}"
+        wrong = actual.view(bits) != expected.view(bits)
+    else:
+        wrong = ~(np.abs(actual - expected) <= tolerance * np.abs(expected).max())
+    if wrong.any():
+        place = tuple(np.argwhere(wrong)[0].tolist())
+        raise AssertionError(
+            f"{what} is wrong in {wrong.sum()} of {wrong.size} places; "
+            f"at {place} it is {actual[place]!r} and should be {expected[place]!r}"
+        )
+
+
+def check_case(run, name):
+    """The twin returns what the NumPy op does, writes what it does, and writes nothing else."""
+    case = CASES[name]
+    before, theirs, ours = case.arguments(), case.arguments(), case.arguments()
+    expected, actual = getattr(numpy_ops, case.op)(*theirs), run(case.op, *ours)
+    for got, wanted in zip(arrays_in(actual), arrays_in(expected), strict=True):
+        assert_close(got, wanted, case.tolerance)
+
+    arguments = list(enumerate(zip(arrays_in(ours), arrays_in(theirs), arrays_in(before), strict=True)))
+    for index, (got, wanted, original) in arguments:
+        if wanted.tobytes() != original.tobytes():
+            assert_close(got, wanted, case.tolerance, f"array argument {index}")
+            got[...] = original
+    for index, (got, _, original) in arguments:
+        assert_close(owner(got), owner(original), 0, f"the memory around array argument {index}")

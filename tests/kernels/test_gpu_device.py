@@ -1,0 +1,218 @@
+"""The GPU as a `Device`, and what opening one says where there is none."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from kernel_harness import assert_close
+from kernel_inputs import normal
+from ml_dtypes import bfloat16
+
+from refimpl.bench import attention as bench
+from refimpl.device import CpuDevice, open_device
+from refimpl.errors import KVFlashError
+
+ROOT = Path(__file__).parents[2]
+OPEN = """
+from refimpl.device import open_device
+from refimpl.errors import KVFlashError
+try:
+    open_device("cuda")
+except KVFlashError as error:
+    print(error)
+"""
+SPIN = 'extern "C" __global__ void spin() { for (long long t = clock64(); clock64() - t < 400000000;); }'
+
+needs_gpu = pytest.mark.gpu
+
+
+def python(code, **environment):
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+@pytest.mark.parametrize("where", ["anywhere", pytest.param("beside a card", marks=needs_gpu)])
+def test_no_card_is_explained_in_one_line(where):
+    (line,) = python(OPEN, CUDA_VISIBLE_DEVICES="").splitlines()
+    assert line.startswith("no usable GPU: ")
+
+
+def test_the_simulator_is_no_gpu():
+    assert "unset NUMBA_ENABLE_CUDASIM" in python(OPEN, NUMBA_ENABLE_CUDASIM="1")
+
+
+def test_importing_the_package_needs_no_extra():
+    assert python("import sys, cuda_kernels; print({'cupy', 'numba.cuda'} & set(sys.modules))") == "set()\n"
+
+
+def run_bench(*words):
+    parser = argparse.ArgumentParser()
+    bench.add_arguments(parser)
+    bench.run(parser.parse_args(words))
+
+
+@pytest.mark.parametrize("words", ["--heads 24/5/256", "--heads 4/x", "--keys 0", "--queries 0", "--kv q3"])
+def test_the_benchmark_refuses_nonsense_before_it_looks_for_a_gpu(words):
+    with pytest.raises(KVFlashError, match=words.split()[0] + "|KV format"):
+        run_bench(*words.split())
+
+
+@pytest.fixture(scope="module")
+def gpu():
+    return open_device("cuda")
+
+
+def stall(stream=None):
+    """Keep a stream busy for about a fifth of a second."""
+    import cupy
+
+    with stream or cupy.cuda.get_current_stream():
+        cupy.RawKernel(SPIN, "spin")((1,), (1,), ())
+
+
+@needs_gpu
+def test_the_benchmark_runs(capsys):
+    run_bench("--heads", "4/2/64", "--keys", "100", "--queries", "3", "--kv", "q8_0", "--json")
+    (timing,) = json.loads(capsys.readouterr().out)["timings"]
+    assert timing["ours"] > 0 and timing["sdpa"]["math"] > 0
+
+
+@needs_gpu
+@pytest.mark.parametrize("rows", [3, 2000])
+def test_upload_takes_an_unaligned_read_only_map(gpu, tmp_path, rows):
+    weights = normal(np.random.default_rng(0), 2, rows, 333, dtype=bfloat16)
+    (tmp_path / "weights").write_bytes(b"x" + weights.tobytes())
+    mapped = np.memmap(tmp_path / "weights", np.uint8, "r", offset=1).view(bfloat16).reshape(weights.shape)
+    assert_close(gpu.download(gpu.upload(mapped)), weights, 0)
+    assert_close(gpu.download(gpu.upload(mapped[:, ::2, 1:])), weights[:, ::2, 1:], 0)
+    assert_close(gpu.download(gpu.upload_stack(list(mapped))), weights, 0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [(2, 3, 4), (2, 3, 0)])
+def test_view_matches_the_cpus_and_shares_memory(gpu, shape):
+    host = np.arange(3 * 80, dtype=np.uint8).reshape(3, 80)
+    memory = gpu.zeros(host.shape, np.uint8)
+    view = gpu.view(memory, 16, shape, np.float16)
+    gpu.write(memory, host)
+    assert_close(gpu.download(view[:, 1]), CpuDevice().view(host, 16, shape, np.float16)[:, 1], 0)
+
+
+@needs_gpu
+def test_write_neither_waits_nor_reads_its_source_later(gpu):
+    import cupy
+
+    targets, source = gpu.zeros((5, 100), np.int32), np.zeros(100, np.int32)
+    stall()
+    for index, target in enumerate(targets):
+        source[:] = index
+        gpu.write(target, source)
+    assert not cupy.cuda.get_current_stream().done
+    assert (gpu.download(targets) == np.arange(5)[:, None]).all()
+
+
+@needs_gpu
+def test_a_delayed_copy_in_is_awaited(gpu):
+    host, block = gpu.host_memory(3 << 20), gpu.zeros((3 << 20,), np.uint8)
+    host[:] = 7
+    block.copy()  # loading a kernel could wait for the copy, and hide the race
+    stall(gpu.copy_stream)
+    gpu.copy_in(block, host)
+    too_early = block.copy()
+    gpu.await_copies()
+    in_time = block.copy()
+    assert not gpu.download(too_early).any()
+    assert (gpu.download(in_time) == 7).all()
+
+
+@needs_gpu
+def test_copies_wait_for_delayed_work_and_for_each_other(gpu):
+    host, block = gpu.host_memory(2000).reshape(2, 1000), gpu.zeros((1000,), np.uint8)
+    host[:] = 7
+    stall()
+    gpu.write(block, np.full(1000, 3, np.uint8))
+    gpu.copy_out(host[0], block)
+    gpu.copy_in(block, host[1])
+    assert (host[0] == 7).all()
+    gpu.synchronize()
+    assert (host[0] == 3).all() and (gpu.download(block) == 7).all()
+
+
+@needs_gpu
+def test_a_graph_keeps_its_memory_and_runs_no_python(gpu):
+    import cupy
+
+    x, calls = gpu.zeros((4, 64), np.float32), []
+
+    def work():
+        calls.append(None)
+        return (gpu.ops.soft_cap(x + x, 1e6) * 2).reshape(4, 2, 32)[-1:] + 1
+
+    replay = gpu.replayable(work)
+    replay()
+    cupy.get_default_memory_pool().free_all_blocks()
+    bystanders = [gpu.zeros((4, 64), np.float32) for _ in range(8)]
+    gpu.write(x, np.ones((4, 64), np.float32))
+    assert_close(gpu.download(replay()), np.full((1, 2, 32), 5, np.float32), 1e-6)
+    assert len(calls) == 2 and not any(gpu.download(array).any() for array in bystanders)
+
+
+@needs_gpu
+def test_a_failed_recording_can_be_tried_again(gpu):
+    x, outcomes = gpu.zeros((4,), np.float32), iter([None, KeyboardInterrupt(), None, None])
+
+    def work():
+        y = x + 1
+        if error := next(outcomes):
+            raise error
+        return y
+
+    replay = gpu.replayable(work)
+    with pytest.raises(KeyboardInterrupt):
+        replay()
+    assert (gpu.download(replay()) == 1).all()
+
+
+@needs_gpu
+def test_random_weights(gpu):
+    first, again, other = (gpu.download(gpu.random((1000, 999), 0.02, seed)) for seed in (1, 1, 2))
+    assert_close(again, first, 0)
+    assert first.dtype == bfloat16
+    first, other = (weights.astype(np.float64).ravel() for weights in (first, other))
+    assert abs(first.mean()) < 1e-4 and abs(first.std() - 0.02) < 1e-4
+    assert abs(np.corrcoef(first, other)[0, 1]) < 0.01
+
+
+@needs_gpu
+def test_running_out_of_memory_is_a_memory_error(gpu):
+    with pytest.raises(MemoryError):
+        gpu.zeros((100 * gpu.free_memory(),), np.uint8)
+    with pytest.raises(MemoryError):
+        gpu.host_memory(1 << 50)
+    assert not gpu.download(gpu.zeros((3,), np.float32)).any()
+
+
+@needs_gpu
+def test_free_memory_counts_what_cupy_has_cached(gpu, monkeypatch):
+    import cupy
+
+    monkeypatch.setattr(cupy.cuda.runtime, "memGetInfo", lambda: (0, 0))  # other processes move the real figure
+    array = gpu.zeros((1 << 26,), np.uint8)
+    before = gpu.free_memory()
+    del array
+    assert gpu.free_memory() - before == 1 << 26
+
+
+@needs_gpu
+def test_a_second_start_compiles_nothing(tmp_path):
+    use = "from refimpl.device import open_device as o; gpu = o('cuda'); print(gpu.download(gpu.random((3,), 1.0, 0)))"
+    forbid = "import cuda_kernels.backends.compiler as c; c.compile_ptx = None; "
+    assert python(use, KVFLASH_KERNEL_CACHE=str(tmp_path)) == python(forbid + use, KVFLASH_KERNEL_CACHE=str(tmp_path))

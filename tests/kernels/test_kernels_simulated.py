@@ -1,0 +1,74 @@
+"""The twins in Numba's simulator. It is switched on at import, so they run in a process of their own."""
+
+import inspect
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+from kernel_cases import CASES, QUICK, SLOW, names
+from kernel_harness import assert_close, check_case, in_simulator, switch_simulator_on
+from kernel_properties import PROPERTIES, placement_changes_no_bit
+
+from refimpl import ops
+
+
+@pytest.fixture(scope="module")
+def simulate():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=switch_simulator_on) as worker:
+        yield lambda function, *args, **settings: worker.submit(function, *args, **settings).result()
+
+
+@pytest.mark.parametrize("name", [*names(QUICK), *(pytest.param(name, marks=pytest.mark.slow) for name in names(SLOW))])
+def test_twin_matches_numpy(simulate, name):
+    simulate(check_case, in_simulator, name)
+
+
+@pytest.mark.parametrize("check", PROPERTIES)
+def test_property(simulate, check):
+    simulate(check, in_simulator)
+
+
+@pytest.mark.parametrize(("kv", "size"), [("f32", 8), ("f16", 64)])
+def test_placement_changes_no_bit(simulate, kv, size):
+    simulate(placement_changes_no_bit, in_simulator, kv=kv, heads=(2, 2, size), chunk=4, length=14)
+
+
+def signatures(module):
+    """Names and defaults. The annotations differ, as the arrays do."""
+    parameters = {name: inspect.signature(getattr(module, name)).parameters.values() for name in module.__all__}
+    return {
+        name: [(each.name, each.kind.name, repr(each.default)) for each in all_] for name, all_ in parameters.items()
+    }
+
+
+def twin_signatures():
+    from cuda_kernels import ops as twins
+
+    return signatures(twins)
+
+
+def test_twins_have_the_same_names_and_arguments(simulate):
+    assert simulate(twin_signatures) == signatures(ops)
+
+
+def test_every_op_has_a_quick_case():
+    assert {CASES[name].op for name in names(QUICK)} == set(ops.__all__)
+
+
+def draw(seed):
+    from cuda_kernels.random_weights import random_weights
+
+    return random_weights((20, 50), 0.5, seed).astype(np.float32)
+
+
+def test_random_weights_are_normal_and_follow_the_seed(simulate):
+    first, other = simulate(draw, 1), simulate(draw, 2)
+    assert abs(first.mean()) < 0.06 and abs(first.std() - 0.5) < 0.05
+    assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.12
+
+
+@pytest.mark.parametrize(("wrong", "tolerance"), [(np.nan, 1e-3), (np.inf, 1e-3), (0.01, 1e-3), (-0.0, 0)])
+def test_the_comparison_can_fail(wrong, tolerance):
+    with pytest.raises(AssertionError, match=r"at \(1,\)"):
+        assert_close(np.float32([1, wrong]), np.float32([1, 0]), tolerance)
