@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from refimpl.decoding.sampling import Sampler
+from refimpl.decoding.speculator import Speculator
 from refimpl.errors import KVFlashError, token_ids, whole_number
 from refimpl.interrupts import uninterrupted
 from refimpl.models.model import Model
@@ -17,6 +18,12 @@ from refimpl.paging.tensor_file import nest, unnest
 from refimpl.policies.policy import Evidence
 from refimpl.policies.registry import BUILT_IN, make_policy
 from refimpl.sequence import Mark, Sequence, settings_for
+
+
+# For a snapshot that says no more than its sequence does, as a prefix cache's entries do.
+DEFAULT_DETAILS: dict[str, Any] = {
+    "policy": "scan", "countdown": None, "notes": {}, "proposer": None, "gate": "ema", "tree": None
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,18 @@ class Stats:
     page_ins: int
     reselects: int  # those that were not skipped
     rescoring_seconds: float
+    rounds: int  # passes of the target that verified guesses
+    guesses: int  # in a tree, its nodes less the root
+    accepted: int
+
+    @property
+    def tokens_per_round(self) -> float | None:
+        """Each round also adds the token that its guesses followed."""
+        return 1 + self.accepted / self.rounds if self.rounds else None
+
+    @property
+    def acceptance(self) -> float | None:
+        return self.accepted / self.guesses if self.guesses else None
 
 
 class Context:
@@ -44,6 +63,9 @@ class Context:
     max_ctx         the longest text; None is the model's own limit
     placement_seed  shuffles the order in which blocks are handed out, which changes no result
     drafter         for the "drafter" policy: a model, or a function that loads one when it is first needed
+    proposer        guesses tokens, to be verified in one pass: from `load_proposer`, or any object with `propose`
+    gate            what stops speculation that does not pay: "ema", "entropy" or None
+    tree            verify a tree of this many guesses, not a chain
     """
 
     def __init__(
@@ -59,13 +81,17 @@ class Context:
         max_ctx: int | None = None,
         placement_seed: int | None = None,
         drafter: Model | Callable[[], Model] | None = None,
+        proposer: object = None,
+        gate: object = "ema",
+        tree: int | None = None,
     ) -> None:
         self.model = model
         self.settings = settings_for(
             model, pool, kv, max_ctx, chunk=chunk, sinks=sinks, tail=tail, tau=tau, placement_seed=placement_seed
         )
         self._policy = make_policy(policy, drafter)
-        self.sequence = Sequence(model, self.settings)
+        self._speculator = Speculator(proposer, gate, tree)
+        self.sequence = Sequence(model, self.settings, taps=self._speculator.taps, tree_nodes=1 + (tree or 0))
         self.reset()
 
     def reset(self) -> None:
@@ -73,6 +99,7 @@ class Context:
         with uninterrupted():
             self._policy.reset()
             self.sequence.reset()
+            self._speculator.reset(self)
             self._countdown: int | None = None  # generated tokens until the next reselect
             self.notes: dict[str, Any] = {}  # the caller's own JSON values, kept in snapshots
             self._reselects, self._rescoring_seconds = 0, 0.0
@@ -116,6 +143,9 @@ class Context:
             page_ins=pager.event_counts["page_in"],
             reselects=self._reselects,
             rescoring_seconds=self._rescoring_seconds,
+            rounds=self._speculator.rounds,
+            guesses=self._speculator.guesses,
+            accepted=self._speculator.accepted,
         )
 
     def pin(self, start: int, stop: int) -> None:
@@ -124,6 +154,7 @@ class Context:
         stop = whole_number("a pin's stop", stop, least=start + 1)
         if stop > self.settings.max_ctx:
             raise KVFlashError(f"cannot pin up to {stop:,}: max_ctx is {self.settings.max_ctx:,}")
+        self.sequence.drop_guesses()  # they were verified without the chunks that this may recall
         self.sequence.pager.change(lambda table: table.pin(start, stop))
 
     def feed(
@@ -181,7 +212,7 @@ class Context:
         sampler = Sampler(temperature, top_k, top_p, seed)
         stop_ids = self.model.stop_ids if stop is None else frozenset(token_ids(stop, self.model.vocab_size))
         if max_tokens:
-            self._next_logits()  # so that an empty context is refused now, not at the first token
+            self.sequence.next_logits()  # so that an empty context is refused now, not at the first token
         return self._decode(max_tokens, sampler, stop_ids)
 
     def rewind(self, mark: Mark) -> None:
@@ -193,47 +224,64 @@ class Context:
 
     def save(self, path: FilePath) -> None:
         """Write a snapshot, from which `load` goes on with the same bits. A failure leaves an older one whole."""
-        tensors = self.sequence.state() | nest("policy", self._policy.state())
-        details = {"policy": self._policy.name, "countdown": self._countdown, "notes": self.notes}
+        speculation, proposer_state = self._speculator.state(self)
+        tensors = self.sequence.state() | nest("policy", self._policy.state()) | nest("proposer", proposer_state)
+        details = {"policy": self._policy.name, "countdown": self._countdown, "notes": self.notes, **speculation}
         write_snapshot(path, Snapshot(self.model.name, self.model.fingerprint, self.settings, tensors, details))
 
     @classmethod
     def load(
-        cls, path: FilePath, model: Model, policy: object = None, drafter: Model | Callable[[], Model] | None = None
+        cls,
+        path: FilePath,
+        model: Model,
+        policy: object = None,
+        drafter: Model | Callable[[], Model] | None = None,
+        proposer: object = None,
     ) -> "Context":
         """A new context from a snapshot of this model, made on either device.
 
-        A built-in policy is restored by name. Any other must be given, and gets its saved state back.
-        A different policy from the saved one takes over with no state.
+        A built-in policy is restored by name. A custom one, a drafter and a proposer must be given again, and
+        get their saved state back. One of another class than the saved one takes over with no state.
         """
         with open_snapshot(path, model.fingerprint) as snapshot:
-            details = {"policy": "scan", "countdown": None, "notes": {}} | snapshot.details
-            if policy is None and details["policy"] not in BUILT_IN:
-                raise KVFlashError(f"it was saved with the custom policy {details['policy']}; pass one as policy=")
-            policy = details["policy"] if policy is None else policy
-            context = cls(model, policy=policy, drafter=drafter, **asdict(snapshot.settings))
-            context.sequence.restore(snapshot.tensors)
-            if context.policy_name == details["policy"]:
-                context._policy.restore(unnest("policy", snapshot.tensors))
-            if details["countdown"] is not None:
-                context._countdown = whole_number("its countdown", details["countdown"], least=0)
-            context.notes = dict(details["notes"])
+            saved, tensors = DEFAULT_DETAILS | snapshot.details, snapshot.tensors
+            if policy is None and saved["policy"] not in BUILT_IN:
+                raise KVFlashError(f"it was saved with the custom policy {saved['policy']}; pass one as policy=")
+            if proposer is None and saved["proposer"]:
+                raise KVFlashError(f"it was saved with the proposer {saved['proposer']}; pass one as proposer=")
+            others = {"drafter": drafter, "proposer": proposer, "gate": saved["gate"], "tree": saved["tree"]}
+            policy = saved["policy"] if policy is None else policy
+            context = cls(model, policy=policy, **asdict(snapshot.settings), **others)
+            context._speculator.restore(context, saved, unnest("proposer", tensors))
+            context.sequence.restore(tensors)
+            if context.policy_name == saved["policy"]:
+                context._policy.restore(unnest("policy", tensors))
+            if saved["countdown"] is not None:
+                context._countdown = whole_number("its countdown", saved["countdown"], least=0)
+            context.notes = dict(saved["notes"])
         return context
 
     def _decode(self, max_tokens: int, sampler: Sampler, stop_ids: frozenset[int]) -> Iterator[int]:
         self.stop_reason = None
-        for _ in range(max_tokens):
-            if len(self) == self.settings.max_ctx:
+        self._speculator.begin(self, max_tokens)
+        chunk, max_ctx = self.settings.chunk, self.settings.max_ctx
+        for wanted in range(max_tokens, 0, -1):
+            length = len(self)
+            if length == max_ctx:
                 self.stop_reason = "max_ctx"
                 return
-            token = sampler.choose(self._next_logits(), position=len(self))
-            if self._countdown == 0:
-                self._reselect(upcoming=[])
-            length, countdown = len(self), self._countdown or self._interval()
+            token = sampler.choose(self.sequence.next_logits(), position=length)
+            countdown = self._countdown or self._interval()
             try:
-                self.sequence.run([token])
+                if not self._speculator.accept(self, token):
+                    if self._countdown == 0:
+                        self._reselect(upcoming=[])
+                    # Guesses stop short of the next chunk and the next reselect, so they cannot change residency.
+                    room = min(chunk - length % chunk, countdown, wanted, max_ctx - length)
+                    self._speculator.run(self, token, room)
             finally:  # even after a Ctrl-C, the token counts if it is in
-                self._countdown = countdown - (len(self) - length)
+                if len(self) > length:
+                    self._countdown = countdown - 1
             yield token
             if token in stop_ids:
                 self.stop_reason = "stop"
@@ -264,8 +312,3 @@ class Context:
 
     def _interval(self) -> int:
         return max(self.settings.tau, self._policy.interval(len(self)))
-
-    def _next_logits(self) -> np.ndarray:
-        if self.sequence.logits is None:
-            raise KVFlashError("there is nothing to continue; feed a prompt first")
-        return self.sequence.logits

@@ -133,7 +133,8 @@ class PrefixCache:
         """The key is everything that the bits depend on. The policy is not among it: plain `feed` asks none."""
         model = sequence.model
         arithmetic = [model.device.description, str(model.lm_head.dtype)]
-        setup = json.dumps([model.fingerprint, arithmetic, asdict(sequence.settings), sorted(sequence.table.pinned)])
+        kept = [asdict(sequence.settings), sorted(sequence.table.pinned), sequence.cache.taps]
+        setup = json.dumps([model.fingerprint, arithmetic, kept])
         key = xxhash.xxh3_128_hexdigest(setup.encode() + np.array(ids, np.int32).tobytes())
         return self.folder / f"{len(ids)}-{key}.safetensors"
 

@@ -14,10 +14,14 @@ from refimpl.models.model import Model
 from refimpl.ops.types import Array
 from refimpl.paging.cache import ModelCache, Watcher
 from refimpl.paging.page_table import PageTable
+from refimpl.paging.guesses import Verified
+from refimpl.paging.recent import NO_TAPS, Recent, Taps
 from refimpl.paging.settings import Settings
 from refimpl.paging.sizing import footprint
 from refimpl.paging.snapshot import expect
 from refimpl.paging.tensor_file import Tensors
+from refimpl.token_tree import TokenTree
+from refimpl.verifier import Verifier
 
 
 def settings_for(model: Model, pool: int | None, kv: str | None, max_ctx: int | None, **others: Any) -> Settings:
@@ -31,12 +35,12 @@ def settings_for(model: Model, pool: int | None, kv: str | None, max_ctx: int | 
     return settings
 
 
-def _allocate(model: Model, settings: Settings, watcher: Watcher | None) -> ModelCache:
+def _allocate(model: Model, settings: Settings, watcher: Watcher | None, taps: Taps) -> ModelCache:
     cost, free = footprint(model.layout, settings), model.device.free_memory()
     size = settings.blocks * settings.chunk * cost.per_token + cost.fixed
     if size <= (total_host_memory() if free is None else free):
         with suppress(MemoryError):
-            return ModelCache(model.device, model.layout, settings, watcher)
+            return ModelCache(model.device, model.layout, settings, watcher, taps)
     raise KVFlashError(
         f"a cache of {format_bytes(size)} does not fit on the {model.device.description}; "
         f"lower {'max_ctx' if settings.pool is None else 'the pool'} or use a smaller KV format"
@@ -63,11 +67,15 @@ START = Mark(0, [], {}, None, {"recurrent": np.zeros((), np.float32)})  # of eve
 class Sequence:
     """It knows nothing of policies or sampling, and takes its ids on trust. `Context` is the checked way in."""
 
-    def __init__(self, model: Model, settings: Settings, watcher: Watcher | None = None) -> None:
+    def __init__(
+        self, model: Model, settings: Settings, watcher: Watcher | None = None, taps: Taps = NO_TAPS, tree_nodes: int = 1
+    ) -> None:
         self.model, self.settings, self.device = model, settings, model.device
-        self.cache = _allocate(model, settings, watcher)
+        self.cache = _allocate(model, settings, watcher, taps)
         self.pager = self.cache.pager
         self._decode = model.device.replayable(partial(_forward, model, self.cache))
+        self._verifier = Verifier(model, self.cache, tree_nodes)
+        self._verified: Verified | None = None
         self.tokens: list[int] = []
         self.logits: np.ndarray | None = None  # for the next token: [V]
 
@@ -78,7 +86,12 @@ class Sequence:
     def reset(self) -> None:
         with uninterrupted():
             self.cache.reset()
-            self.tokens, self.logits = [], None
+            self.tokens, self.logits, self._verified = [], None, None
+
+    def next_logits(self) -> np.ndarray:
+        if self.logits is None:
+            raise KVFlashError("there is nothing to continue; feed a prompt first")
+        return self.logits
 
     def check_room(self, length: int) -> None:
         """Refuse, before any work, a text that would be too long for `max_ctx` or for the host's memory."""
@@ -91,7 +104,12 @@ class Sequence:
 
     def latest_queries(self, count: int) -> Array:
         """Of the last `count` tokens, or of all if there are fewer: [L, W, H, D]. W is `lookahead` at most."""
-        return self.cache.queries.read(np.arange(max(len(self.tokens) - count, 0), len(self.tokens)))
+        return self._latest(self.cache.queries, count)
+
+    def latest_features(self) -> Array:
+        """The tapped layers' outputs, side by side, oldest first: [positions, layers * E]."""
+        by_layer = self._latest(self.cache.features, self.cache.taps.positions)
+        return by_layer.swapaxes(0, 1).reshape(by_layer.shape[1], -1)
 
     def feed(self, ids: list[int], all_logits: bool = False) -> Iterator[np.ndarray]:
         """Run the ids batch by batch, yielding each batch's logits as `run` returns them.
@@ -107,9 +125,7 @@ class Sequence:
 
     def run(self, ids: list[int], all_logits: bool = False) -> np.ndarray:
         """One batch, within one chunk -> logits [T, V] or [1, V]. If it fails, it has not happened."""
-        length = len(self.tokens)
-        resident = self.table.resident() if length % self.settings.chunk == 0 else None
-        try:
+        with self._whole_or_not_at_all():
             self.cache.begin_batch(ids)
             on_device = self._decode() if len(ids) == 1 else _forward(self.model, self.cache, all_logits)
             logits = self.device.download(on_device)
@@ -117,12 +133,37 @@ class Sequence:
                 self.cache.recurrent.commit()
                 self.tokens += ids
                 self.logits = logits[-1].copy()
-        except MemoryError as error:
-            raise KVFlashError(f"the {self.device.description} ran out of memory; lower the pool") from error
-        finally:
-            if self.table.length > len(self.tokens):
-                self.pager.rewind(length, resident or self.table.resident(), self.table.scores)
         return logits
+
+    def verify(self, tree: TokenTree) -> None:
+        """Run a token and guesses after it in one pass, but keep only that token. `accept` may add more.
+
+        The deepest guess must lie in the token's chunk, so that a wrong guess can never cause an eviction.
+        """
+        with self._whole_or_not_at_all():
+            self.pager.append(1)
+            verified = self._verifier.run(len(self.tokens), tree)
+            logits = verified.logits_after(0)
+            with uninterrupted():
+                self.tokens.append(tree.tokens[0])
+                self.logits, self._verified = logits, verified
+
+    def accept(self, token: int) -> bool:
+        """If the last `verify` guessed this token, add it with no further pass. If not, drop the other guesses."""
+        if self._verified is None or (node := self._verified.node_for(token)) is None:
+            self.drop_guesses()
+            return False
+        logits = self._verified.logits_after(node)
+        with uninterrupted():
+            self._verified.extend(node)
+            self.pager.append(1)
+            self.tokens.append(token)
+            self.logits = logits
+        return True
+
+    def drop_guesses(self) -> None:
+        self._settle()
+        self._verified = None
 
     def mark(self, far: bool = True) -> Mark:
         """A point to rewind to. No chunk is copied: rows before the mark never change, and later ones get hidden.
@@ -130,6 +171,7 @@ class Sequence:
         Rings and recent queries have room for `settings.lookahead` tokens that are taken back, so only a mark
         that must reach further than that, a `far` one, needs a copy of them.
         """
+        self._settle()
         buffers = self.cache.fixed_buffers()
         copies = {name: self.device.download(buffers[name]) for name in (buffers if far else ["recurrent"])}
         return Mark(len(self.tokens), self.table.resident(), self.table.scores, self.logits, copies)
@@ -140,7 +182,7 @@ class Sequence:
             self.pager.rewind(mark.length, mark.resident, mark.scores)
             self._write_buffers(mark.buffers)
             del self.tokens[mark.length :]
-            self.logits = mark.logits
+            self.logits, self._verified = mark.logits, None
 
     @contextmanager
     def tentatively(self) -> Iterator[None]:
@@ -153,6 +195,7 @@ class Sequence:
 
     def state(self) -> Tensors:
         """All that a snapshot needs. The chunks are fetched as they are written, so write it at once."""
+        self._settle()
         buffers = {name: self.device.download(buffer) for name, buffer in self.cache.fixed_buffers().items()}
         logits = np.empty(0, np.float32) if self.logits is None else self.logits
         return {"tokens": np.array(self.tokens, np.int32), "logits": logits, **buffers, **self.pager.state()}
@@ -167,6 +210,30 @@ class Sequence:
             self.pager.restore(state, len(tokens))
             self._write_buffers(buffers)
             self.tokens, self.logits = tokens, logits
+
+    @contextmanager
+    def _whole_or_not_at_all(self) -> Iterator[None]:
+        """Around one batch. If its tokens do not get added, the page table goes back to where it was."""
+        self.drop_guesses()
+        length, opens_chunk = len(self.tokens), len(self.tokens) % self.settings.chunk == 0
+        resident = self.table.resident() if opens_chunk else None  # only then can it change
+        try:
+            yield
+        except MemoryError as error:
+            raise KVFlashError(f"the {self.device.description} ran out of memory; lower the pool") from error
+        finally:
+            if self.table.length > len(self.tokens):
+                self.pager.rewind(length, self.table.resident() if resident is None else resident, self.table.scores)
+
+    def _latest(self, ring: Recent, count: int) -> Array:
+        self._settle()
+        return ring.read(np.arange(max(len(self.tokens) - count, 0), len(self.tokens)))
+
+    def _settle(self) -> None:
+        """Accepted guesses reach the cache late, so whatever reads the cache calls this first."""
+        if self._verified is not None:
+            with uninterrupted():
+                self._verified.settle()
 
     def _write_buffers(self, copies: dict[str, np.ndarray]) -> None:
         for name, copy in copies.items():

@@ -20,6 +20,7 @@ from refimpl.ops.norms import rms_norm
 from refimpl.ops.rope import rope
 from refimpl.ops.rows import get_rows, set_rows
 from refimpl.ops.scoring import key_means, qk_scores, scan_chunks
+from refimpl.ops.tree import tree_attend, tree_conv, tree_delta_rule
 
 __all__ = [
     "attend",

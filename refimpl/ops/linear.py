@@ -11,10 +11,10 @@ def linear(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
     A 16-bit weight is widened a slice at a time, so a memory-mapped model never needs its float32 size in memory.
     """
     if weight.dtype == np.float32:
-        return x @ weight.T
+        return (weight @ x.T).T  # x @ weight.T, but BLAS is quicker with the large operand first
     step = max(1, WIDEN_AT_ONCE // weight.shape[1])
     slices = (weight[row : row + step].astype(np.float32) for row in range(0, len(weight), step))
-    return np.concatenate([x @ rows.T for rows in slices], axis=-1)
+    return np.concatenate([rows @ x.T for rows in slices]).T
 
 
 def embed(table: np.ndarray, ids: np.ndarray) -> np.ndarray:

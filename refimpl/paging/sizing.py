@@ -9,7 +9,7 @@ from refimpl.memory import format_bytes
 from refimpl.paging.cache import paged_layers
 from refimpl.paging.page_table import smallest_pool
 from refimpl.paging.pager import STAGING_CHUNKS
-from refimpl.paging.queries import query_rows
+from refimpl.paging.recent import recent_rows
 from refimpl.paging.recurrent import state_size
 from refimpl.paging.ring import ring_blocks, ring_format
 from refimpl.paging.settings import Settings
@@ -39,13 +39,22 @@ def footprint(layout: Sequence[LayerMemory], settings: Settings) -> Footprint:
     layers, paged = paged_layers(layout)
     heads = paged.heads
     keys_per_token = len(layers) * heads.kv_heads * settings.format.row_bytes(heads.size)
-    queries = len(layers) * query_rows(settings) * heads.query_heads * heads.size * 4
+    queries = len(layers) * recent_rows(settings.lookahead, settings) * heads.query_heads * heads.size * 4
     return Footprint(
         per_token=2 * keys_per_token,
         rings=sum(_ring_bytes(memory, settings) for memory in layout if isinstance(memory, Sliding)),
         recurrent=sum(2 * 4 * state_size(memory) for memory in layout if isinstance(memory, Recurrent)),
         scoring=queries + STAGING_CHUNKS * settings.chunk * keys_per_token,
     )
+
+
+def state_bytes(layout: Sequence[LayerMemory], settings: Settings) -> int:
+    """The windows and recurrent state that any engine must keep. `Footprint.fixed` adds our room to rewind."""
+    total = sum(4 * state_size(memory) for memory in layout if isinstance(memory, Recurrent))
+    for memory in layout:
+        if isinstance(memory, Sliding):
+            total += 2 * memory.window * memory.heads.kv_heads * ring_format(settings).row_bytes(memory.heads.size)
+    return total
 
 
 def _ring_bytes(memory: Sliding, settings: Settings) -> int:

@@ -1,0 +1,43 @@
+"""A DFlash drafter guesses a whole block in one pass, from what the target's layers made of the text."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from refimpl.decoding.proposers.proposer import Proposer, softmax
+from refimpl.errors import KVFlashError, token_ids
+from refimpl.models.dflash import DFlashDraft
+from refimpl.paging.recent import Taps
+
+if TYPE_CHECKING:
+    from refimpl.context import Context
+
+CONTEXT_CAP = 2048
+
+
+class DFlash(Proposer):
+    """It keeps nothing itself. The features are in a ring of the context's, so they are rewound and saved with it."""
+
+    taps: Taps
+
+    def __init__(self, draft: DFlashDraft, context_cap: int = CONTEXT_CAP) -> None:
+        self.draft, self.max_guesses = draft, draft.block_size - 1
+        self.taps = Taps(draft.target_layers, draft.target.width, context_cap)
+
+    def propose(self, context: "Context", seed: int, n: int) -> list[int]:
+        return self._logits(context, seed, n).argmax(axis=-1).tolist()
+
+    def probabilities(self, context: "Context", seed: int, n: int) -> np.ndarray:
+        return softmax(self._logits(context, seed, n))
+
+    def reset(self, context: "Context") -> None:
+        if context.model is not self.draft.target or context.sequence.cache.taps != self.taps:
+            raise KVFlashError("a DFlash proposer must be given as proposer= to a context of the model it was loaded for")
+
+    def _logits(self, context: "Context", seed: int, n: int) -> np.ndarray:
+        """[up to n, V]."""
+        self.reset(context)
+        context.sequence.next_logits()  # refuses an empty context, which has no features
+        (seed,) = token_ids([seed], context.model.vocab_size)
+        hidden = self.draft.forward(context.sequence.latest_features(), seed, len(context))
+        return context.model.device.download(self.draft.logits(hidden[1:]))[:n]  # row 0 is the seed's own

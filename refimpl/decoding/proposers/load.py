@@ -1,0 +1,31 @@
+"""From a name, a folder, a Hugging Face id or a loaded model to a proposer."""
+
+import os
+
+from refimpl.decoding.proposers.dflash import CONTEXT_CAP, DFlash
+from refimpl.decoding.proposers.ngram import Ngram
+from refimpl.decoding.proposers.proposer import Proposer
+from refimpl.decoding.proposers.small_model import SmallModel
+from refimpl.errors import KVFlashError, whole_number
+from refimpl.models.dflash import is_dflash, load_dflash
+from refimpl.models.load import load_model
+from refimpl.models.model import Model
+
+
+def load_proposer(source: str | os.PathLike[str] | Model, model: Model, *, context_cap: int = CONTEXT_CAP) -> Proposer:
+    """A proposer for `model`, on its device: "ngram", a smaller model with the same tokenizer, or a DFlash drafter.
+
+    `context_cap` is how many of the latest positions a DFlash drafter reads.
+    """
+    if not isinstance(model, Model):
+        raise KVFlashError(f"expected the target model from load_model, not {model!r}")
+    context_cap = whole_number("context_cap", context_cap, least=1)
+    if isinstance(source, Model):
+        return SmallModel(source, model)
+    if not isinstance(source, str | os.PathLike):
+        raise KVFlashError(f'a proposer comes from "ngram", a folder, a Hugging Face id or a model, not {source!r}')
+    if source == "ngram":
+        return Ngram()
+    if is_dflash(source):
+        return DFlash(load_dflash(source, model), min(context_cap, model.max_ctx))
+    return SmallModel(load_model(source, model.device.name), model)

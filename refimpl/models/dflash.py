@@ -1,0 +1,157 @@
+"""The DFlash drafter: a few Qwen3 layers that fill in a block of masks while attending to the target's features.
+
+It has no embedding and no output head, and borrows the target's. Where its config.json and its tensors disagree,
+the tensors decide, as converters have been known to stamp one model's numbers on another.
+"""
+
+import itertools
+import logging
+import os
+
+import numpy as np
+
+from refimpl.errors import KVFlashError, whole_number
+from refimpl.models import hub, qwen3
+from refimpl.models.checkpoint import Checkpoint
+from refimpl.models.config import FULL, SLIDING, Config, read_config
+from refimpl.models.layers import GatedMLP, Linear, RMSNorm
+from refimpl.models.model import Model
+from refimpl.models.weights import Stored, Weights
+from refimpl.ops.types import Array, BlockTable, Rows
+
+log = logging.getLogger("kvflash")
+
+
+class Layer:
+    def __init__(self, config: Config, weights: Weights, sliding: bool, block_size: int) -> None:
+        self.device, self.ops = weights.device, weights.ops
+        self.attention_norm = RMSNorm(weights.under("input_layernorm"), config.width, config.eps)
+        self.attention = qwen3.Attention(config, weights.under("self_attn"), layer=0)
+        self.mlp_norm = RMSNorm(weights.under("post_attention_layernorm"), config.width, config.eps)
+        self.mlp = GatedMLP(weights.under("mlp"), config.width, config.count("intermediate_size"))
+
+        # `attend` is causal. To let a row see the whole block, it is masked as if it stood that much later.
+        self.foresight = 0 if config.flag("is_causal", default=sliding) else block_size - 1
+        self.window = config.count("sliding_window", least=self.foresight + 1) + self.foresight if sliding else None
+
+    def __call__(self, block: Array, context: Array, positions: Array) -> Array:
+        """block [T, E], context [S, E], the positions of both [S + T] -> [T, E]."""
+        attention, seen = self.attention, len(context)
+        rows = self.device.zeros((len(positions), block.shape[1]), np.float32)
+        rows[:seen], rows[seen:] = context, self.attention_norm(block)  # the context is never normed again
+        size = attention.heads.size
+        q = attention.q_norm(attention.q_proj(rows[seen:]).reshape(len(block), -1, size))
+        k = attention.k_norm(attention.k_proj(rows).reshape(len(rows), -1, size))
+        v = attention.v_proj(rows).reshape(len(rows), -1, size)
+        q, k = attention.rope(q, positions[seen:]), attention.rope(k, positions)
+
+        table = BlockTable(blocks=positions - positions[:1], starts=positions)
+        keys, values = self._one_row_a_block(k), self._one_row_a_block(v)
+        masked_as = positions[seen:] + self.foresight
+        mixed = self.ops.attend(q, keys, values, table, masked_as, attention.heads.scale, self.window)
+        block = block + attention.o_proj(mixed.reshape(len(block), -1))
+        return block + self.mlp(self.mlp_norm(block))
+
+    def _one_row_a_block(self, x: Array) -> Rows:
+        """[S, G, D] as stored rows, with no unwritten slot for a mask to miss."""
+        return Rows("f32", x.copy()[:, :, None], self.device.zeros((*x.shape[:2], 1, 0), np.float16))
+
+
+class DFlashDraft:
+    def __init__(self, config: Config, weights: Weights, target: Model) -> None:
+        """`config` has been through `reconcile`."""
+        self.target, self.device, self.ops = target, weights.device, weights.ops
+        self.target_layers: tuple[int, ...] = tuple(config.require("target_layer_ids"))
+        self.block_size = config.count("block_size", 16, least=2, most=256)
+        self.mask_id = config.count("mask_token_id", least=0, most=target.vocab_size - 1)
+        self.input_scale = config.number("input_embedding_scale", 1.0)
+        self.output_scale, self.cap = config.number("output_multiplier", 1.0), config.cap("final_logit_softcapping")
+        config.only("hidden_act", "silu")
+
+        self.fc = Linear(weights.under("fc"), len(self.target_layers) * config.width, config.width)
+        self.context_norm = RMSNorm(weights.under("hidden_norm"), config.width, config.eps)
+        kinds = config.per_layer("layer_types", [FULL] * config.layers, FULL, SLIDING)
+        self.layers = [
+            Layer(config, weights.under(f"layers.{index}"), kind == SLIDING, self.block_size)
+            for index, kind in enumerate(kinds)
+        ]
+        self.norm = RMSNorm(weights.under("norm"), config.width, config.eps)
+
+    def forward(self, features: Array, seed: int, position: int) -> Array:
+        """The target's features [S, layers * E] just before `position`, and the token there -> the block [T, E].
+
+        Row i predicts the token at position + i, with no shift by one.
+        """
+        ids = np.array([seed] + [self.mask_id] * (self.block_size - 1), np.int32)
+        positions = self.device.upload(np.arange(position - len(features), position + len(ids), dtype=np.int32))
+        context = self.context_norm(self.fc(features))
+        block = self.target.embed(self.device.upload(ids)) * self.input_scale
+        for layer in self.layers:
+            block = layer(block, context, positions)
+        return self.norm(block)
+
+    def logits(self, hidden: Array) -> Array:
+        """[T, E] -> [T, V], through the target's head but neither its final norm nor its soft cap."""
+        logits = self.ops.linear(hidden, self.target.lm_head) * self.output_scale
+        return logits if self.cap is None else self.ops.soft_cap(logits, self.cap)
+
+
+def is_dflash(source: str | os.PathLike[str]) -> bool:
+    """Its model_type is qwen3 whatever the target's, so only its architecture tells."""
+    return "DFlash" in str(read_config(hub.locate(source, config_only=True)).get("architectures"))
+
+
+def load_dflash(source: str | os.PathLike[str], target: Model) -> DFlashDraft:
+    folder = hub.locate(source)
+    config = read_config(folder)
+    config.only("architectures", ["DFlashDraftModel"])
+    hub.fetch_weights(source, folder)
+    checkpoint = Checkpoint(folder)
+    weights = Stored(checkpoint, target.device, widen=target.lm_head.dtype == np.float32)
+    try:
+        draft = DFlashDraft(reconcile(config, checkpoint, target), Weights(weights, target.device), target)
+    except MemoryError as error:
+        raise KVFlashError(f"the draft {source} does not fit on the {target.device.description}") from error
+    weights.close()
+    return draft
+
+
+def reconcile(config: Config, checkpoint: Checkpoint, target: Model) -> Config:
+    """One flat config that agrees with the tensors, or the reason why this draft does not fit the target."""
+    config |= config.section("dflash_config").values
+    width, inputs = checkpoint.matrix_shape("fc.weight")
+    vocab_size = config.count("vocab_size", target.vocab_size)
+    for name, own, wanted in (("width", width, target.width), ("vocabulary", vocab_size, target.vocab_size)):
+        if own != wanted:
+            raise KVFlashError(f"the draft's {name} is {own:,} and the target's is {wanted:,}; it is for another model")
+    if inputs % width:
+        raise KVFlashError(
+            f"the draft's fc.weight reads {inputs:,} values, which is no multiple of its width {width:,}"
+        )
+    config.section("rope_parameters").number("rope_theta", config.get("rope_theta"))  # no default could be right
+
+    measured = {
+        "hidden_size": width,
+        "num_hidden_layers": next(i for i in itertools.count() if f"layers.{i}.mlp.up_proj.weight" not in checkpoint),
+        "intermediate_size": checkpoint.matrix_shape("layers.0.mlp.gate_proj.weight")[0],
+    }
+    for key, value in measured.items():
+        if config.get(key, value) != value:
+            log.warning("the draft's config.json says %s = %s; going by its tensors, %s", key, config.get(key), value)
+    key_rows, _ = checkpoint.matrix_shape("layers.0.self_attn.k_proj.weight")
+    head_size = config.count("head_dim", key_rows // config.count("num_key_value_heads"))
+    layer_ids = _target_layers(config, inputs // width, depth=len(target.layout))
+    return config | measured | {"head_dim": head_size, "target_layer_ids": layer_ids}
+
+
+def default_target_layers(count: int, depth: int) -> list[int]:
+    return [depth // 2] if count == 1 else [round(1 + i * (depth - 4) / (count - 1)) for i in range(count)]
+
+
+def _target_layers(config: Config, count: int, depth: int) -> list[int]:
+    ids = config.get("target_layer_ids", default_target_layers(count, depth))
+    if not isinstance(ids, list) or len(ids) != count:
+        raise KVFlashError(f"the draft's target_layer_ids are {ids}, but its fc.weight reads {count} layers")
+    if max(whole_number("each of target_layer_ids", id_, least=0) for id_ in ids) >= depth:
+        raise KVFlashError(f"the draft's target_layer_ids are {ids}, but the target has only {depth} layers")
+    return ids
