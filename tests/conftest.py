@@ -1,0 +1,39 @@
+"""Fixtures for all tests. Whatever takes `device` or `model` runs on the CPU, and under `-m gpu` on a GPU."""
+
+import os
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tiny products gain nothing from threads; set before NumPy loads
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from checkpoints import FAMILIES, tiny_model
+
+# Seeded, so a failure is the same on every machine. `--hypothesis-profile deep` searches harder, and at random.
+seeded = settings(
+    derandomize=True, max_examples=10, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("seeded", seeded)
+settings.register_profile("deep", seeded, derandomize=False, max_examples=200)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=FAMILIES)
+def model(request, device):
+    """Each family's tiny checkpoint in turn."""
+    return tiny_model(request.param, device)
+
+
+@pytest.fixture(scope="session")
+def llama(device):
+    return tiny_model("llama", device)
+
+
+@pytest.fixture(scope="session")
+def hybrid(device):
+    return tiny_model("qwen3_5", device)

@@ -1,0 +1,229 @@
+"""`Context` as a caller meets it: what it refuses, and what is left when something fails."""
+
+import signal
+
+import numpy as np
+import pytest
+
+from checkpoints import tiny_model
+from refimpl import Context, KVFlashError, Policy
+from refimpl.device import CpuDevice
+from refimpl.paging import host_store
+from scripts import Arbitrary, Feed, Generate, assert_same_bits, ledger, play, random_ids
+
+SMALL = {"pool": 24, "chunk": 4, "sinks": 1, "tail": 2, "tau": 5, "max_ctx": 256}
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"pool": 384}, "at least 448"),
+        ({"pool": 0}, "at least 448"),
+        ({"pool": 500}, "multiple of the chunk"),
+        ({"pool": -64}, "pool must be"),
+        ({"pool": 768.0}, "pool must be"),
+        ({"pool": True}, "pool must be"),
+        ({"pool": 2**50}, "lower the pool"),
+        ({"tau": 0}, "tau must be"),
+        ({"tail": 0}, "tail must be"),
+        ({"chunk": 0}, "chunk must be"),
+        ({"kv": "q3"}, "unknown KV format"),
+        ({"policy": "newest"}, "unknown policy"),
+        ({"policy": Arbitrary}, "scores"),
+        ({"max_ctx": 10**6}, "beyond this model's limit"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(llama, settings, words):
+    with pytest.raises(KVFlashError, match=words):
+        Context(llama, **settings)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda c: c.feed([]), "empty"),
+        (lambda c: c.feed([1, 272]), "272 .item 1. is out of range"),
+        (lambda c: c.feed([-1]), "out of range"),
+        (lambda c: c.feed([1.0]), "whole numbers"),
+        (lambda c: c.feed(np.ones((2, 2), int)), "whole numbers"),
+        (lambda c: c.feed("text"), "encode text first"),
+        (lambda c: c.feed([1] * 220), "max_ctx is 256"),
+        (lambda c: c.generate(-1), "max_tokens"),
+        (lambda c: c.generate(1, temperature=float("nan")), "temperature"),
+        (lambda c: c.generate(1, top_p=0), "top_p"),
+        (lambda c: c.generate(1, seed=-1), "seed"),
+        (lambda c: c.pin(8, 8), "stop"),
+        (lambda c: c.pin(0, 300), "max_ctx"),
+        (lambda c: c.pin(4, 12), "at least 28"),
+    ],
+)
+def test_a_bad_call_changes_nothing(hybrid, call, words):
+    context, twin = Context(hybrid, **SMALL), Context(hybrid, **SMALL)
+    for each in (context, twin):
+        each.feed(random_ids(41))
+    with pytest.raises(KVFlashError, match=words):
+        call(context)
+    assert_same_bits(play(context, [Generate(12)]), play(twin, [Generate(12)]))
+
+
+def test_an_empty_context_cannot_generate(llama):
+    context = Context(llama)
+    assert list(context.generate(0)) == [] and context.logits is None
+    with pytest.raises(KVFlashError, match="feed a prompt"):
+        context.generate(1)
+
+
+@pytest.mark.parametrize("length", [1, 4, 8, 24, 28])
+def test_prompts_that_end_on_a_boundary(llama, length):
+    context = Context(llama, **SMALL)
+    assert context.feed(np.array(random_ids(length)), lookahead=True).shape == (272,)
+    assert len(list(context.generate(6, stop=[]))) == 6
+
+
+def test_at_each_yield_the_context_holds_just_the_tokens_yielded(llama):
+    context, ids = Context(llama, **SMALL), random_ids(30)
+    logits = context.feed(ids)
+    for token in context.generate(9, stop=[]):
+        ids.append(token)
+        assert token == logits.argmax() and context.tokens == ids
+        logits = context.logits
+    assert context.stop_reason == "max_tokens"
+
+
+def test_a_stop_token_is_yielded_and_kept(llama):
+    context = Context(llama, **SMALL)
+    first = int(context.feed([1, 2, 3]).argmax())
+    assert list(context.generate(9, stop=[first])) == [first] == context.tokens[3:]
+    assert context.stop_reason == "stop"
+
+
+@pytest.mark.parametrize("pool", [24, None])
+def test_generation_ends_at_max_ctx_and_says_so(llama, pool):
+    context = Context(llama, **SMALL | {"pool": pool, "max_ctx": 34})
+    context.feed(random_ids(30))
+    assert len(list(context.generate(9, stop=[]))) == 4
+    assert context.stop_reason == "max_ctx"
+
+
+class Listener(Policy):
+    def __init__(self):
+        self.calls = []
+
+    def interval(self, length):
+        return length // 6
+
+    def scores(self, evidence):
+        self.calls.append((len(evidence.tokens), evidence.upcoming, evidence.device.download(evidence.queries)))
+        return np.zeros(evidence.chunks)
+
+
+def test_the_countdown_follows_the_policy_and_ignores_plain_feeds(llama):
+    policy = Listener()
+    play(Context(llama, policy=policy, **SMALL), [Feed(42, 0), Generate(3), Feed(20, 1), Generate(17)])
+    assert [length for length, *_ in policy.calls] == [42 + 20 + 7, 69 + 11]
+
+
+def test_a_lookahead_shows_the_policy_the_queries_of_the_question(hybrid):
+    policy, ids = Listener(), random_ids(50)
+    Context(hybrid, policy=policy, **SMALL).feed(ids, lookahead=True)
+    plain = Context(hybrid, policy="lru", **SMALL)
+    plain.feed(ids[:42])
+    plain.feed(ids[42:])
+    ((length, upcoming, queries),) = policy.calls
+    assert (length, upcoming) == (42, ids[42:])
+    assert_same_bits(queries, hybrid.device.download(plain.sequence.latest_queries(8)))
+
+
+@pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.parametrize("batches", [0, 7, 10, 11])  # the last two are the probe's
+def test_a_failure_in_mid_batch_leaves_the_last_completed_batch(model, monkeypatch, failure, batches):
+    context, ids = Context(model, **SMALL), random_ids(48)
+    forward, calls = model.forward, iter(range(batches))
+
+    def failing(*arguments):
+        hidden = forward(*arguments)
+        if next(calls, None) is None:
+            raise failure
+        return hidden
+
+    with monkeypatch.context() as patch, pytest.raises(failure):
+        patch.setattr(model, "forward", failing)
+        context.feed(ids, lookahead=True)
+    assert context.tokens == ids[: min(4 * batches, 40)]
+
+    twin = Context(model, **SMALL)
+    if context.tokens:
+        assert_same_bits(context.logits, twin.feed(context.tokens))
+    assert ledger(context) == ledger(twin)
+    assert_same_bits(play(context, [Feed(9, 1), Generate(7)]), play(twin, [Feed(9, 1), Generate(7)]))
+
+
+def test_ctrl_c_waits_until_the_chunks_have_moved(monkeypatch):
+    model = tiny_model("llama")
+    context, twin, copy_out = Context(model, **SMALL), Context(model, **SMALL), model.device.copy_out
+    for each in (context, twin):
+        each.feed(random_ids(24))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(model.device, "copy_out", lambda *a: (signal.raise_signal(signal.SIGINT), copy_out(*a)))
+        context.feed([1, 2])
+    assert ledger(context) == ledger(twin)
+    assert_same_bits(play(context, [Generate(9)]), play(twin, [Generate(9)]))
+
+
+def test_a_host_store_that_cannot_fit_is_refused_before_any_work(llama, monkeypatch):
+    monkeypatch.setattr(host_store, "available_host_memory", lambda: 1000)
+    context = Context(llama, **SMALL)
+    with pytest.raises(KVFlashError, match="host store needs"):
+        context.feed(random_ids(100))
+    assert context.tokens == []
+
+
+def test_a_failed_host_allocation_changes_nothing(llama, monkeypatch):
+    def refuse(size):
+        raise MemoryError
+
+    context, twin = Context(llama, **SMALL), Context(llama, **SMALL)
+    with monkeypatch.context() as patch, pytest.raises(KVFlashError, match="host store needs"):
+        patch.setattr(llama.device, "host_memory", refuse)
+        context.feed(random_ids(40))
+    twin.feed(random_ids(40)[:24])
+    assert ledger(context) == ledger(twin)
+    assert_same_bits(play(context, [Generate(9)]), play(twin, [Generate(9)]))
+
+
+class LateCopies(CpuDevice):
+    """Copies land only when they are waited for, as they may on a GPU."""
+
+    def __init__(self):
+        self.queue, self.outs = [], 0
+
+    def copy_in(self, target, source):
+        self.queue.append((target, source))
+
+    def copy_out(self, target, source):
+        self.outs += 1
+        self.queue.append((target, source))
+
+    def await_copies(self):
+        while self.queue:
+            super().copy_in(*self.queue.pop(0))
+
+    synchronize = await_copies
+
+
+def test_late_copies_are_waited_for_and_a_chunk_goes_to_the_host_once(monkeypatch):
+    model, script = tiny_model("llama"), [Feed(60, 0, lookahead=True), Generate(40)]
+    expected = play(Context(model, **SMALL), script)
+    monkeypatch.setattr(model, "device", LateCopies())
+    context = Context(model, **SMALL)
+    assert_same_bits(play(context, script), expected)
+    assert model.device.outs == len(context.sequence.pager.host.held) < context.stats.page_outs
+
+
+def test_contexts_that_share_a_model_do_not_disturb_each_other(hybrid):
+    script = [Feed(30, 0), Generate(4), Feed(9, 1, lookahead=True), Generate(7)]
+    one, other, rows = Context(hybrid, **SMALL), Context(hybrid, **SMALL), []
+    for step in script:
+        rows += list(play(one, [step]))
+        play(other, [Feed(5, 7), Generate(2)])
+    assert_same_bits(np.array(rows), play(Context(hybrid, **SMALL), script))
