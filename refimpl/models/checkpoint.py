@@ -40,6 +40,17 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return self._stored_name(name) in self._entries
 
+    def matrix_types(self) -> set[str]:
+        """Of all the tensors with two axes or more, as safetensors spells them."""
+        return {entry["dtype"] for _, entry in self._entries.values() if len(entry["shape"]) > 1}
+
+    def matrix_shape(self, name: str) -> tuple[int, int]:
+        """For the rare model whose config.json cannot be trusted with a size."""
+        shape = self._entries[self._stored_name(name)][1]["shape"] if name in self else []
+        if len(shape) != 2 or 0 in shape:
+            raise KVFlashError(f"the checkpoint in {self.folder} has no matrix {name}")
+        return shape[0], shape[1]
+
     def tensor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """A read-only view of the file, in its stored type."""
         name = self._stored_name(name)

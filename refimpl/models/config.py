@@ -1,7 +1,6 @@
 """A checkpoint's settings, read so that a missing, malformed or unsupported one is refused by name."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def token_ids(value: Any, where: str) -> list[int]:
+def listed_ids(value: Any, where: str) -> list[int]:
     """Files give an id as null, a number or a list."""
     ids = [] if value is None else value if isinstance(value, list) else [value]
     return [whole_number(where, id_, 0) for id_ in ids]
@@ -58,7 +57,7 @@ class Config:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.require(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-30 < value < 1e30:
             raise KVFlashError(f"{key} in config.json must be a positive number, not {value!r}")
         return float(value)
 
@@ -114,6 +113,6 @@ def read_config(folder: Path) -> Config:
     text = top.section("text_config") if "text_config" in top else top
     if any(key in part for part in (top, text) for key in ("quantization_config", "quantization")):
         raise KVFlashError("this checkpoint is quantised (see its config.json); use a BF16, F16 or F32 one")
-    stop_ids = {id_ for part in (top, text) for id_ in token_ids(part.get("eos_token_id"), "eos_token_id")}
+    stop_ids = {id_ for part in (top, text) for id_ in listed_ids(part.get("eos_token_id"), "eos_token_id")}
     from_top = {key: top.get(key) for key in ("model_type", "tie_word_embeddings", "dtype", "torch_dtype")}
     return text | from_top | {"eos_token_id": sorted(stop_ids)}

@@ -31,7 +31,6 @@ def plan_attention(config: Config) -> list[AttentionPlan]:
     if layer_types[-1] != FULL:
         raise KVFlashError(f"layer_types in config.json must end with {FULL}")
     first_shared = config.layers - config.count("num_kv_shared_layers", 0, least=0, most=config.layers - 1)
-    config.require("rope_parameters")
 
     plans: list[AttentionPlan] = []
     last_owner: dict[str, int] = {}

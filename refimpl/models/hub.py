@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import cache
 from pathlib import Path
 
 from refimpl.errors import KVFlashError
@@ -37,16 +38,32 @@ def fetch_weights(source: str | os.PathLike[str], folder: Path) -> None:
         _download(str(source), shard_names(folder), revision=folder.name)  # a snapshot is named after its commit
 
 
+def _hub_answers(repo: str) -> bool:
+    """Ask once, because a download that finds no network keeps trying for a long time."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        get_hf_file_metadata(hf_hub_url(repo, "config.json"))
+    except HfHubHTTPError:
+        pass  # a refusal is an answer too, and the download will report it
+    except Exception:  # the HTTP client's own errors differ between versions of huggingface_hub
+        return False
+    return True
+
+
 def _download(repo: str, names: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
-    folder = None
+    folder, reachable = None, cache(lambda: _hub_answers(repo))
     for name in names:
         try:
             cached = try_to_load_from_cache(repo, name, revision=revision)
             if cached is not None and not isinstance(cached, str):
                 continue  # known not to exist
+            if cached is None and not reachable():
+                raise LocalEntryNotFoundError(name)
             path = Path(cached or hf_hub_download(repo, name, revision=revision))
         except LocalEntryNotFoundError as error:
             if folder is not None and name in SMALL_FILES and any(folder.glob("*.safetensors")):

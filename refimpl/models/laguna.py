@@ -56,12 +56,15 @@ class MixtureOfExperts:
         config.only("norm_topk_prob", True)
         config.only("decoder_sparse_step", 1)
         self.ops, width = weights.ops, config.width
+        published = not weights.has("gate.e_score_correction_bias")  # transformers can save under names of its own
+        bias_owner, shared = ("experts", "shared_expert") if published else ("gate", "shared_experts")
+
         self.experts = Experts(config, weights.under("experts"), "num_experts_per_tok")
         self.router = Linear(weights.under("gate"), width, self.experts.number)
         self.router_cap = config.cap("moe_router_logit_softcapping")
-        self.router_bias = weights.vector("experts.e_score_correction_bias", self.experts.number)
+        self.router_bias = weights.vector(f"{bias_owner}.e_score_correction_bias", self.experts.number)
         self.routed_scale = config.number("moe_routed_scaling_factor", 1.0)
-        self.shared = GatedMLP(weights.under("shared_expert"), width, config.count("shared_expert_intermediate_size"))
+        self.shared = GatedMLP(weights.under(shared), width, config.count("shared_expert_intermediate_size"))
 
     def __call__(self, x: Array) -> Array:
         """[T, E] -> [T, E]."""
@@ -95,11 +98,12 @@ class Laguna(Model):
     def __init__(self, config: Config, weights: Weights) -> None:
         config.only("hidden_act", "silu")
         config.only("swa_rope_parameters", None)
-        config.require("rope_parameters")
         super().__init__(config, weights)
         layers = config.layers
         layer_types = config.per_layer("layer_types", [FULL] * layers, FULL, SLIDING)
         mlp_types = config.per_layer("mlp_layer_types", ["dense"] + ["sparse"] * (layers - 1), "dense", "sparse")
+        if "mlp_only_layers" in config:  # an older way to say the same, which must not disagree
+            config.only("mlp_only_layers", [index for index in range(layers) if mlp_types[index] == "dense"])
         query_heads = config.per_layer("num_attention_heads_per_layer", [config.count("num_attention_heads")] * layers)
 
         self.layers = []

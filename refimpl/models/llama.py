@@ -59,8 +59,8 @@ class Llama(Model):
     def __init__(self, config: Config, weights: Weights) -> None:
         config.only("hidden_act", "silu")
         config.only("rope_interleaved", False)
-        config.only("use_sliding_window", False)
         config.per_layer("layer_types", [FULL] * config.layers, FULL)
+        self.refuse_windows(config)
         super().__init__(config, weights)
         self.layers = []
         for index in range(config.layers):
@@ -68,6 +68,9 @@ class Llama(Model):
             self.layers.append(Layer(config, own, self.attention(config, own.under("self_attn"), index)))
         self.norm = RMSNorm(weights.under("model.norm"), self.width, config.eps)
         self.layout = [layer.attention.memory for layer in self.layers]
+
+    def refuse_windows(self, config: Config) -> None:
+        config.only("sliding_window", None)
 
     def forward(self, ids: Array, cache: Cache) -> Array:
         h = self.embed(ids)

@@ -8,7 +8,7 @@ from refimpl.errors import KVFlashError
 from refimpl.memory import available_host_memory, format_bytes, total_host_memory
 from refimpl.models import hub
 from refimpl.models.checkpoint import Checkpoint
-from refimpl.models.config import Config, read_config, read_json, token_ids
+from refimpl.models.config import Config, listed_ids, read_config, read_json
 from refimpl.models.gemma4 import Gemma4
 from refimpl.models.laguna import Laguna
 from refimpl.models.llama import Llama
@@ -115,4 +115,4 @@ def _stop_ids(folder: Path, config: Config, tokenizer: Tokenizer | None) -> froz
     generation_file = folder / "generation_config.json"
     generation = read_json(generation_file) if generation_file.is_file() else {}
     named = [config.get("eos_token_id"), generation.get("eos_token_id"), tokenizer and tokenizer.eos_id]
-    return frozenset(id_ for ids in named for id_ in token_ids(ids, "eos_token_id"))
+    return frozenset(id_ for ids in named for id_ in listed_ids(ids, "eos_token_id"))

@@ -23,3 +23,6 @@ class Attention(llama.Attention):
 
 class Qwen3(llama.Llama):
     attention = Attention
+
+    def refuse_windows(self, config: Config) -> None:
+        config.only("use_sliding_window", False)  # without it, `sliding_window` means nothing

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from refimpl.errors import KVFlashError
-from refimpl.models.config import FULL, SLIDING, Config
+from refimpl.models.config import FULL, Config
 
 
 class RopeSettings(NamedTuple):
@@ -14,8 +14,8 @@ class RopeSettings(NamedTuple):
     gain: float = 1.0
 
 
-def read_rope(config: Config, head_size: int, layer_type: str = FULL, partial: bool = False) -> RopeSettings:
-    """`partial` says whether the family can leave the end of a head unturned."""
+def read_rope(config: Config, head_size: int, layer_type: str | None = None, partial: bool = False) -> RopeSettings:
+    """`layer_type` is for a family with settings for each; `partial`, for one that can leave part of a head alone."""
     rope = _rope_section(config, layer_type)
     kind = rope.only("rope_type", "default", "linear", "llama3", "yarn", "proportional")
     theta, fraction = rope.number("rope_theta", 10_000.0), rope.number("partial_rotary_factor", 1.0)
@@ -46,10 +46,11 @@ def read_rope(config: Config, head_size: int, layer_type: str = FULL, partial: b
     return RopeSettings(tuple(frequencies.astype(np.float32).tolist()), gain)
 
 
-def _rope_section(config: Config, layer_type: str) -> Config:
+def _rope_section(config: Config, layer_type: str | None) -> Config:
     """The spellings are `rope_scaling` beside `rope_theta`, `rope_parameters`, and that keyed by layer type."""
     given = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    if FULL in given or SLIDING in given:
+    if layer_type is not None or FULL in given:
+        layer_type = layer_type or FULL
         if layer_type not in given:
             raise KVFlashError(f"rope_parameters in config.json has no entry for {layer_type}")
         given = given.section(layer_type)

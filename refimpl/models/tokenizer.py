@@ -19,8 +19,8 @@ UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character 
 class Tokenizer:
     """tokenizer.json, with the chat template and the token names that lie beside it."""
 
-    def __init__(self, folder: Path, raw_bos: int | None = None) -> None:
-        """`raw_bos` is an id that must start every text, whether or not tokenizer.json adds it."""
+    def __init__(self, folder: Path, bos: int | None = None) -> None:
+        """`bos` is an id that must start every text, whether or not tokenizer.json or the template adds it."""
         try:
             self._parsing = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         except Exception as error:  # the library raises nothing narrower
@@ -29,7 +29,7 @@ class Tokenizer:
         self._parsing.no_padding()
         added = self._parsing.get_added_tokens_decoder()
         self._special = {id_: token.content for id_, token in added.items() if token.special}
-        self._raw_bos = raw_bos
+        self._required_bos = [] if bos is None else [bos]
 
         settings_file = folder / "tokenizer_config.json"
         settings = read_json(settings_file) if settings_file.is_file() else {}
@@ -43,19 +43,18 @@ class Tokenizer:
     @property
     def eos_id(self) -> int | None:
         spelling = self.named_tokens.get("eos_token")
-        return self._parsing.token_to_id(spelling) if spelling else None
+        return self._parsing.token_to_id(spelling) if isinstance(spelling, str) else None
 
     def encode(self, text: str) -> list[int]:
         """Plain text. Nothing is added, and the spelling of a special token stays text."""
-        return self._literal.encode(text, add_special_tokens=False).ids
+        return self._literal.encode(_checked(text), add_special_tokens=False).ids
 
     def encode_raw(self, text: str) -> list[int]:
         """A whole prompt, special tokens as spelled, starting with the model's BOS (if it has one) exactly once."""
-        ids = self._parsing.encode(text, add_special_tokens=False).ids
+        ids = self._parsing.encode(_checked(text), add_special_tokens=False).ids
         probe = self._parsing.encode("a")
         added = [id_ for id_, mask in zip(probe.ids[:1], probe.special_tokens_mask, strict=False) if mask]
-        bos = added if self._raw_bos is None else [self._raw_bos]
-        return ids if ids[: len(bos)] == bos else bos + ids
+        return _starting_with(self._required_bos or added, ids)
 
     def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """What `encode_raw` gives, and the range of characters that each id stands for. An added BOS has none."""
@@ -75,20 +74,26 @@ class Tokenizer:
 
     def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
         """A conversation in the model's template. Only the template can produce a special token."""
-        contents = "".join(message["content"] for message in messages)
+        contents = "".join(_checked(message["content"]) for message in messages)
         marker = next(char for char in map(chr, itertools.count(0xF0000)) if char not in contents)
         broken = [{**message, "content": self._break_spellings(message["content"], marker)} for message in messages]
         text = self.render_chat(broken, add_generation_prompt, **variables)
         encoding = self._parsing.encode(text, add_special_tokens=False)
 
         # Between special tokens, any stretch that holds a marker is encoded again without it, as plain text.
+        def plain(stretch: str, stretch_ids: list[int]) -> list[int]:
+            return self.encode(stretch.replace(marker, "")) if marker in stretch else stretch_ids
+
         ids: list[int] = []
-        tokens = zip(encoding.ids, encoding.offsets, strict=True)
-        for _, group in itertools.groupby(tokens, key=lambda token: token[0] in self._special):
-            stretch_ids, offsets = zip(*group, strict=True)
-            stretch = text[offsets[0][0] : offsets[-1][1]]
-            ids += self.encode(stretch.replace(marker, "")) if marker in stretch else stretch_ids
-        return ids
+        pending: list[int] = []
+        done = 0
+        for id_, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
+            if id_ in self._special:
+                ids += [*plain(text[done:start], pending), id_]
+                pending, done = [], stop
+            else:
+                pending.append(id_)
+        return _starting_with(self._required_bos, ids + plain(text[done:], pending))
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         """With `special`, special tokens are spelled out rather than dropped."""
@@ -119,10 +124,29 @@ class Tokenizer:
         return re.sub(f"(?=(?:{'|'.join(present)}))(.)", rf"\1{marker}", text, flags=re.DOTALL) if present else text
 
 
+def _starting_with(prefix: list[int], ids: list[int]) -> list[int]:
+    return ids if ids[: len(prefix)] == prefix else prefix + ids
+
+
+def _checked(text: str) -> str:
+    try:
+        str.encode(text)
+    except (TypeError, UnicodeEncodeError) as error:
+        raise KVFlashError(f"a text must be a string of valid Unicode ({error})") from error
+    return text
+
+
 def _read_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return (folder / "chat_template.jinja").read_text(encoding="utf-8")
+    path = folder / "chat_template.jinja"
+    if path.is_file():
+        try:
+            return path.read_text(encoding="utf-8")
+        except (OSError, UnicodeDecodeError) as error:
+            raise KVFlashError(f"{path} is damaged or unreadable ({error}); download it again") from error
     template = settings.get("chat_template")
     if isinstance(template, list):  # several, by name
-        return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        named = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+        template = named.get("default")
+    if not isinstance(template, str | None):
+        raise KVFlashError(f"chat_template in {folder / 'tokenizer_config.json'} must be a string")
     return template

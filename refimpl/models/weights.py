@@ -33,6 +33,9 @@ class ExpertShape(NamedTuple):
 
 
 class Source(Protocol):
+    def has(self, name: str) -> bool:
+        """Whether the files hold this tensor. Without files, they do not."""
+
     def matrix(self, name: str, shape: Shape) -> Array:
         """A large tensor, on the device, perhaps still in 16 bits."""
 
@@ -59,6 +62,9 @@ class Weights:
     def under(self, name: str) -> "Weights":
         return Weights(self.source, self.device, f"{self.prefix}{name}.")
 
+    def has(self, name: str) -> bool:
+        return self.source.has(self.prefix + name)
+
     def matrix(self, name: str, *shape: int) -> Array:
         return self.source.matrix(self.prefix + name, shape)
 
@@ -84,9 +90,9 @@ def read_experts(read: Callable[[str, Shape], Any], prefix: str, shape: ExpertSh
     return [gate_up[:, : shape.inner], gate_up[:, shape.inner :], down]
 
 
-def _separate(checkpoint: Checkpoint | None, prefix: str) -> bool:
-    """Any one of the first expert's tensors will do, so that a missing one is reported under its own name."""
-    return checkpoint is not None and any(f"{prefix}0.{part}_proj.weight" in checkpoint for part in ("gate", "up"))
+def _separate(source: Source, prefix: str) -> bool:
+    """Either of two tensors will do, so that a missing one is reported under its own name."""
+    return source.has(f"{prefix}0.gate_proj.weight") or source.has(f"{prefix}0.up_proj.weight")
 
 
 class Request(NamedTuple):
@@ -102,6 +108,7 @@ class Survey:
         self.checkpoint, self.itemsize = checkpoint, itemsize
         self.requests: dict[str, Request] = {}
         self.expert_layers: list[ExpertShape] = []
+        self.expert_bytes = 0
 
     @property
     def parameters(self) -> int:
@@ -109,6 +116,9 @@ class Survey:
 
     def loaded_bytes(self, widen: bool = False) -> int:
         return sum(math.prod(r.shape) * (4 if widen and r.widens else r.itemsize) for r in self.requests.values())
+
+    def has(self, name: str) -> bool:
+        return self.checkpoint is not None and name in self.checkpoint
 
     def matrix(self, name: str, shape: Shape) -> Array:
         return self._note(name, Request(shape, self._stored_itemsize(name, shape), widens=True))
@@ -122,7 +132,8 @@ class Survey:
 
     def experts(self, prefix: str, shape: ExpertShape) -> list[Array]:
         self.expert_layers.append(shape)
-        return read_experts(self.matrix, prefix, shape, _separate(self.checkpoint, prefix))
+        self.expert_bytes += shape.number * sum(map(math.prod, shape.projections.values())) * self.itemsize
+        return read_experts(self.matrix, prefix, shape, _separate(self, prefix))
 
     def fingerprint(self) -> str:
         raise TypeError("a surveyed model has no weights")
@@ -143,6 +154,9 @@ class Stored:
         self._digests: dict[str, str] = {}
         self._still_mapped: dict[str, np.ndarray] = {}  # digested only on demand, as that reads all of them
 
+    def has(self, name: str) -> bool:
+        return name in self.checkpoint
+
     def matrix(self, name: str, shape: Shape) -> Array:
         return self.device.upload(self._read(name, shape, self.widen))
 
@@ -153,8 +167,10 @@ class Stored:
         return self._read(name, shape, widen=True)
 
     def experts(self, prefix: str, shape: ExpertShape) -> list[Array]:
-        separate = _separate(self.checkpoint, prefix)
+        separate = _separate(self, prefix)
         stacks = read_experts(lambda name, size: self._read(name, size, self.widen), prefix, shape, separate)
+        if len({matrix.dtype for matrices in stacks for matrix in matrices}) > 1:  # a device stacks only one type
+            stacks = [[matrix.astype(np.float32) for matrix in matrices] for matrices in stacks]
         return [self.device.upload_stack(matrices) for matrices in stacks]
 
     def fingerprint(self) -> str:
@@ -183,6 +199,9 @@ class Random:
 
     def __init__(self, device: Device, widen: bool) -> None:
         self.device, self.widen = device, widen
+
+    def has(self, name: str) -> bool:
+        return False
 
     def matrix(self, name: str, shape: Shape) -> Array:
         weights = self.table(name, shape)
