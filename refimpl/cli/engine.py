@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from refimpl.cli.arguments import natural, pool_request, positive
+from refimpl.cli.memory_plan import MemoryPlan
 from refimpl.context import Context
 from refimpl.decoding.sampling import Sampler
 from refimpl.device import Device, open_device
@@ -76,6 +77,8 @@ class Engine:
         self.args = args
         self.policy = make_policy(args.policy)
         device, self.device_notes = choose_device(args.device)
+        if (free := device.free_memory()) is not None:
+            MemoryPlan(args, device.default_kv, free).check_fit()
         self.model = load_model(args.model, device.name)
         self.tokenizer = tokenizer_of(self.model)
 

@@ -1,0 +1,99 @@
+"""What a model and its cache will take, worked out from config.json before anything is loaded."""
+
+import argparse
+from dataclasses import replace
+
+from refimpl.errors import KVFlashError
+from refimpl.layout import Recurrent, Sliding
+from refimpl.memory import format_bytes
+from refimpl.models.load import survey_model
+from refimpl.paging.expert_placement import MixtureOnGpu
+from refimpl.paging.recurrent import state_size
+from refimpl.paging.ring import ring_format
+from refimpl.paging.sizing import choose_pool, footprint
+from refimpl.policies.registry import make_policy
+from refimpl.sequence import settings_for
+
+
+class MemoryPlan:
+    """All sizes are in bytes. `gpu_bytes` is the GPU's free memory before loading, or None on the CPU."""
+
+    def __init__(self, args: argparse.Namespace, default_kv: str, gpu_bytes: int | None) -> None:
+        scoring = make_policy(args.policy).scoring
+        self.gpu_bytes = gpu_bytes
+        self.model, self.survey = survey_model(args.model)
+        self.weight_bytes = self.survey.loaded_bytes()
+        settings = settings_for(self.model, None, args.kv or default_kv, args.max_ctx, tau=args.tau)
+        self.cost = footprint(self.model.layout, settings)
+
+        free, self.steps = None, []
+        if gpu_bytes is not None:
+            free = max(gpu_bytes - self.weight_bytes, 0)
+            if not free and self.survey.expert_layers and args.pool == "auto":
+                free = max(gpu_bytes - self.weight_bytes + self.survey.expert_bytes, 0)
+                self.steps.append("the experts cannot all fit, so auto counts only the other weights")
+        choice = choose_pool(args.pool, self.cost, settings, scoring=scoring, free_bytes=free, max_pool=args.max_pool)
+        self.settings = replace(settings, pool=choice.slots)
+        self.steps += choice.steps
+
+    @property
+    def pool_bytes(self) -> int:
+        return self.settings.blocks * self.settings.chunk * self.cost.per_token
+
+    @property
+    def full_cache_bytes(self) -> int:
+        return self.settings.chunks_in(self.settings.max_ctx) * self.settings.chunk * self.cost.per_token
+
+    @property
+    def state_bytes(self) -> int:
+        """The windows and recurrent state that any engine must keep. `cost.fixed` adds our room to rewind."""
+        total, window_format = 0, ring_format(self.settings)
+        for memory in self.model.layout:
+            if isinstance(memory, Sliding):
+                total += 2 * memory.window * memory.heads.kv_heads * window_format.row_bytes(memory.heads.size)
+            elif isinstance(memory, Recurrent):
+                total += 4 * state_size(memory)
+        return total
+
+    @property
+    def host_bytes(self) -> int:
+        """At most: by `max_ctx`, any chunk may have left the pool, and its copy stays."""
+        return 0 if self.settings.pool is None else self.full_cache_bytes
+
+    @property
+    def device_bytes(self) -> int:
+        return self.weight_bytes + self.pool_bytes + self.cost.fixed
+
+    @property
+    def fits(self) -> bool | None:
+        return None if self.gpu_bytes is None else self.device_bytes <= self.gpu_bytes
+
+    def device_sum(self) -> str:
+        return (
+            f"{format_bytes(self.weight_bytes)} of weights + {format_bytes(self.pool_bytes)} of KV + "
+            f"{format_bytes(self.cost.fixed)} fixed = {format_bytes(self.device_bytes)}"
+        )
+
+    def check_fit(self) -> None:
+        if self.gpu_bytes is not None and not self.fits:
+            hopeless = self.weight_bytes + self.cost.fixed >= self.gpu_bytes
+            raise KVFlashError(
+                f"{self.model.name} does not fit the GPU: {self.device_sum()}, and {format_bytes(self.gpu_bytes)} "
+                f"is free; {'use --device cpu' if hopeless else 'lower --pool or use a smaller --kv'}"
+            )
+
+    def mixture(self) -> MixtureOnGpu | None:
+        """For a model with experts, on a GPU."""
+        layers = self.survey.expert_layers
+        if self.gpu_bytes is None or not layers:
+            return None
+        experts = sum(layer.number for layer in layers)
+        return MixtureOnGpu(
+            gpu=self.gpu_bytes,
+            core=self.weight_bytes - self.survey.expert_bytes + self.cost.fixed,
+            experts=experts,
+            expert_size=self.survey.expert_bytes // experts,
+            least_hot=sum(layer.top_k for layer in layers),
+            kv_per_token=self.cost.per_token,
+            max_ctx=self.settings.max_ctx,
+        )
