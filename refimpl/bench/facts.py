@@ -22,6 +22,33 @@ KINDS = [
     ("The favourite dessert of the mayor is", "What is the favourite dessert of the mayor?",
      ["tiramisu", "cheesecake", "baklava", "meringue", "gingerbread", "sorbet"]),
 ]  # fmt: skip
+MORE_KINDS = [  # for texts that hold many facts at once
+    ("The submarine was painted bright", "What colour was the submarine painted?",
+     ["purple", "orange", "turquoise", "magenta", "pink", "violet"]),
+    ("The instrument that the plumber plays is the", "Which instrument does the plumber play?",
+     ["trombone", "banjo", "accordion", "harp", "clarinet", "ukulele"]),
+    ("The mascot of the hockey team is a", "What is the mascot of the hockey team?",
+     ["giraffe", "lobster", "kangaroo", "flamingo", "walrus", "hedgehog"]),
+    ("The observatory was founded in the year", "In which year was the observatory founded?",
+     ["1623", "1748", "1957", "1536", "1679", "1714"]),
+    ("The ballerina is allergic to", "What is the ballerina allergic to?",
+     ["celery", "mustard", "coconut", "garlic", "mushrooms", "pineapple"]),
+    ("The robot speaks only", "Which language does the robot speak?",
+     ["Portuguese", "Swahili", "Icelandic", "Korean", "Hungarian", "Tamil"]),
+    ("The roof of the pagoda is made of", "What is the roof of the pagoda made of?",
+     ["titanium", "cork", "porcelain", "rubber", "jade", "aluminium"]),
+    ("The librarian collects antique", "What does the librarian collect?",
+     ["thimbles", "compasses", "bicycles", "helmets", "kites", "spoons"]),
+    ("The volcano festival takes place every", "When does the volcano festival take place?",
+     ["February", "November", "October", "April", "January", "December"]),
+    ("The inventor of the solar kettle was Professor", "Who invented the solar kettle?",
+     ["Okafor", "Lindqvist", "Tanaka", "Moretti", "Kowalski", "Ramirez"]),
+    ("The cargo of the blue airship was forty crates of", "What was the cargo of the blue airship?",
+     ["umbrellas", "lemons", "candles", "sandals", "walnuts", "pencils"]),
+    ("The twin princesses both study", "What do the twin princesses study?",
+     ["geology", "architecture", "botany", "economics", "linguistics", "pharmacy"]),
+]  # fmt: skip
+LOCKERS = ["red", "green", "yellow", "silver", "black", "white", "brown", "grey"]
 
 
 class Fact(NamedTuple):
@@ -42,9 +69,18 @@ class Fact(NamedTuple):
         return tokenizer.encode_chat([turn]) + tokenizer.encode(self.opening)
 
 
-def draw_facts(rng: random.Random, count: int = 1) -> list[Fact]:
+def draw_facts(rng: random.Random, count: int = 1, kinds: list[tuple[str, str, list[str]]] = KINDS) -> list[Fact]:
     """Facts of different kinds."""
-    return [Fact(opening, question, rng.choice(answers)) for opening, question, answers in rng.sample(KINDS, count)]
+    return [Fact(opening, question, rng.choice(answers)) for opening, question, answers in rng.sample(kinds, count)]
+
+
+def draw_lookalikes(rng: random.Random, count: int) -> list[Fact]:
+    """Facts that differ in one word and their answer, so that each is a decoy for the others."""
+    codes = rng.sample(range(1000, 10000), count)
+    return [
+        Fact(f"The code of the {colour} locker is", f"What is the code of the {colour} locker?", str(code))
+        for colour, code in zip(rng.sample(LOCKERS, count), codes, strict=True)
+    ]
 
 
 def story() -> list[str]:

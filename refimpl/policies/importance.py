@@ -5,8 +5,8 @@ import numpy as np
 from refimpl.errors import KVFlashError
 from refimpl.models.model import Model
 from refimpl.models.tokenizer import Tokenizer
+from refimpl.policies.attention_map import attention_map
 from refimpl.policies.bridge import translate
-from refimpl.policies.plain import decoded, positions_in, without_rope
 from refimpl.policies.reader import QUERIES, Reader
 from refimpl.sequence import Sequence
 
@@ -35,36 +35,10 @@ def chunk_importance(
 
 def token_importance(sequence: Sequence) -> np.ndarray:
     """The most attention that any head pays to each token, averaged over the last queries and smoothed: [S]."""
-    layers = _logits_without_rope(sequence)
-    recent, length = layers[0][0].shape[1], len(sequence.tokens)
-    unseen = np.arange(length) > np.arange(length - recent, length)[:, None]  # [W, S]
-    strongest = np.zeros((recent, length), np.float32)
-    for batches in layers:
-        logits = np.concatenate(batches, axis=-1)[..., :length]  # the head chunk's other rows hold anything
-        logits[:, unseen] = -np.inf
-        weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
-        strongest = np.maximum(strongest, (weights / weights.sum(axis=-1, keepdims=True)).max(axis=0))
-
+    recent = min(QUERIES, sequence.settings.lookahead, len(sequence.tokens))
+    strongest = np.max([layer.max(axis=0) for layer in attention_map(sequence, recent, rope=False)], axis=0)  # [W, S]
     smooth = _moving_mean(strongest.mean(axis=0, dtype=np.float64))
     return (smooth - smooth.mean()) / max(smooth.std(), 1e-12)
-
-
-def _logits_without_rope(sequence: Sequence) -> list[list[np.ndarray]]:
-    """scale * q k for the last queries and every key, on the host: per layer, per batch of chunks, [H, W, keys]."""
-    device, paged, length = sequence.device, sequence.cache.paged, len(sequence.tokens)
-    heads, recent = paged.heads, min(QUERIES, sequence.settings.lookahead, length)
-    queries = without_rope(device, paged, list(sequence.latest_queries(recent)), np.arange(length - recent, length))
-    grouped = [q.swapaxes(0, 1).copy().reshape(heads.kv_heads, -1, heads.size) for q in queries]  # [G, H / G * W, D]
-
-    layers: list[list[np.ndarray]] = [[] for _ in queries]
-    for chunks, stored in sequence.pager.stage_keys(list(range(sequence.table.chunks))):
-        positions = positions_in(chunks, sequence.settings.chunk)
-        for batches, q, rows in zip(layers, grouped, stored, strict=True):
-            (k,) = without_rope(device, paged, [decoded(device, rows)], positions)
-            products = [device.ops.linear(q[head], k[:, head].copy()) for head in range(heads.kv_heads)]
-            logits = np.concatenate([device.download(product) for product in products]) * np.float32(heads.scale)
-            batches.append(logits.reshape(heads.query_heads, recent, -1))
-    return layers
 
 
 def _moving_mean(x: np.ndarray) -> np.ndarray:

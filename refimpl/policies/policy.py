@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from refimpl.errors import KVFlashError
+from refimpl.models.tokenizer import Tokenizer
 from refimpl.ops.types import Array, Rows
 from refimpl.policies.plain import decoded, positions_in, without_rope
 from refimpl.sequence import Sequence
@@ -18,7 +19,7 @@ class Evidence:
     def __init__(self, sequence: Sequence, queries: Array, upcoming: list[int]) -> None:
         self._sequence = sequence
         self.model, self.settings = sequence.model, sequence.settings
-        self.tokenizer, self.vocab_size = sequence.model.tokenizer, sequence.model.vocab_size
+        self.vocab_size = sequence.model.vocab_size
         self.device = sequence.device
         self.ops: Any = sequence.device.ops
         self.paged = sequence.cache.paged  # the paged layers' heads and RoPE frequencies
@@ -27,12 +28,20 @@ class Evidence:
         self.candidates = sequence.table.unprotected()  # the chunks whose scores count; all are complete
         self.upcoming = upcoming  # in a lookahead, the tokens that are about to be fed
         self.queries = queries  # the latest, after RoPE, on the device: [L, W, H, D]
-        end = len(sequence.tokens) + len(upcoming)
-        self.query_positions = np.arange(end - queries.shape[1], end, dtype=np.int32)
 
     @property
     def tokens(self) -> list[int]:
         return list(self._sequence.tokens)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.model.tokenizer
+
+    @property
+    def query_positions(self) -> np.ndarray:
+        """int32 [W]."""
+        end = len(self.tokens) + len(self.upcoming)
+        return np.arange(end - self.queries.shape[1], end, dtype=np.int32)
 
     def stored_keys(self, chunks: list[int]) -> Iterator[tuple[list[int], list[Rows]]]:
         """The keys of any chunks, on the device as they are stored: (a few of the chunks, each layer's rows)."""

@@ -1,0 +1,1 @@
+"""Is a policy any good? `recall` runs the model to find out; `record` and `replay` estimate it in seconds."""
