@@ -19,7 +19,6 @@ from refimpl.policies.policy import Evidence
 from refimpl.policies.registry import BUILT_IN, make_policy
 from refimpl.sequence import Mark, Sequence, settings_for
 
-
 # For a snapshot that says no more than its sequence does, as a prefix cache's entries do.
 DEFAULT_DETAILS: dict[str, Any] = {
     "policy": "scan", "countdown": None, "notes": {}, "proposer": None, "gate": "ema", "tree": None

@@ -1,13 +1,12 @@
 """A chat over one context, which reads only what each turn adds."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from refimpl.context import Context
 from refimpl.errors import KVFlashError
 from refimpl.models.chat_template import Messages
-from refimpl.models.tokenizer import Tokenizer
+from refimpl.models.tokenizer import Tokenizer, shared_length
 from refimpl.paging.snapshot import FilePath
 from refimpl.prefix_cache import PrefixCache
 from refimpl.sequence import START, Mark
@@ -18,7 +17,7 @@ Progress = Callable[[int], object] | None
 def opening(tokenizer: Tokenizer, messages: Messages, document: str = "") -> list[int]:
     """The tokens that the next turn will start with, whatever the user goes on to ask."""
     prompts = [tokenizer.encode_chat([*messages, user_turn(document, question)]) for question in ("a", "7")]
-    return list(os.path.commonprefix(prompts))
+    return prompts[0][: shared_length(*prompts)]
 
 
 def user_turn(document: str, question: str) -> dict[str, str]:
@@ -77,7 +76,7 @@ class Conversation:
         self._question = question
         return reading
 
-    def answer(self, **sampling: Any) -> Iterator[str]:
+    def answer(self, **sampling: Any) -> Generator[str, None, None]:
         """The answer's text as it is written. However that ends, what was written is kept."""
         start, stop_ids = len(self.context), self.context.model.stop_ids
         try:
@@ -125,7 +124,7 @@ class Conversation:
     def _covered(self, ids: list[int]) -> int | None:
         """How many of the ids spell exactly the text that the context holds; None if no prefix of them does."""
         held = self._held()
-        same = len(os.path.commonprefix([held, ids]))
+        same = shared_length(held, ids)
         text = self.tokenizer.decode(held[same:], special=True)
         for end in range(same, min(len(ids), same + len(text.encode())) + 1):  # a token is at least a byte
             if self.tokenizer.decode(ids[same:end], special=True) == text:

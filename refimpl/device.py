@@ -92,9 +92,10 @@ class CpuDevice:
         return list(matrices)  # stacking would pull memory-mapped experts into memory
 
     def random(self, shape: tuple[int, ...], deviation: float, seed: int) -> Array:
-        weights = np.random.default_rng(seed).standard_normal(shape, np.float32)
-        weights *= deviation
-        return weights.astype(ml_dtypes.bfloat16)
+        rng, weights = np.random.default_rng(seed), np.empty(shape, ml_dtypes.bfloat16)
+        for piece in np.array_split(weights.reshape(-1), 1 + weights.size // 2**22):  # no float32 copy of the whole
+            piece[:] = rng.standard_normal(piece.size, np.float32) * np.float32(deviation)
+        return weights
 
     def download(self, array: Array) -> np.ndarray:
         return np.array(array, order="C")

@@ -13,8 +13,8 @@ from refimpl.memory import format_bytes, total_host_memory
 from refimpl.models.model import Model
 from refimpl.ops.types import Array
 from refimpl.paging.cache import ModelCache, Watcher
-from refimpl.paging.page_table import PageTable
 from refimpl.paging.guesses import Verified
+from refimpl.paging.page_table import PageTable
 from refimpl.paging.recent import NO_TAPS, Recent, Taps
 from refimpl.paging.settings import Settings
 from refimpl.paging.sizing import footprint
@@ -33,6 +33,12 @@ def settings_for(model: Model, pool: int | None, kv: str | None, max_ctx: int | 
     if settings.max_ctx > model.max_ctx:
         raise KVFlashError(f"max_ctx {settings.max_ctx:,} is beyond this model's limit of {model.max_ctx:,} tokens")
     return settings
+
+
+def check_length(length: int, settings: Settings, model: Model) -> None:
+    if length > settings.max_ctx:
+        cure = "shorten it or raise max_ctx (--max-ctx)" if settings.max_ctx < model.max_ctx else "shorten it"
+        raise KVFlashError(f"the text would be {length:,} tokens long, and max_ctx is {settings.max_ctx:,}; {cure}")
 
 
 def _allocate(model: Model, settings: Settings, watcher: Watcher | None, taps: Taps) -> ModelCache:
@@ -68,7 +74,12 @@ class Sequence:
     """It knows nothing of policies or sampling, and takes its ids on trust. `Context` is the checked way in."""
 
     def __init__(
-        self, model: Model, settings: Settings, watcher: Watcher | None = None, taps: Taps = NO_TAPS, tree_nodes: int = 1
+        self,
+        model: Model,
+        settings: Settings,
+        watcher: Watcher | None = None,
+        taps: Taps = NO_TAPS,
+        tree_nodes: int = 1,
     ) -> None:
         self.model, self.settings, self.device = model, settings, model.device
         self.cache = _allocate(model, settings, watcher, taps)
@@ -95,11 +106,7 @@ class Sequence:
 
     def check_room(self, length: int) -> None:
         """Refuse, before any work, a text that would be too long for `max_ctx` or for the host's memory."""
-        if length > self.settings.max_ctx:
-            raise KVFlashError(
-                f"the text would be {length:,} tokens long, and max_ctx is {self.settings.max_ctx:,}; shorten it"
-                + (" or raise max_ctx" if self.settings.max_ctx < self.model.max_ctx else "")
-            )
+        check_length(length, self.settings, self.model)
         self.pager.check_room(length)
 
     def latest_queries(self, count: int) -> Array:

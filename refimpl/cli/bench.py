@@ -2,11 +2,20 @@
 
 import argparse
 
-from refimpl.bench import decode
+from refimpl.bench import attention, decode, parity, restore, speculation
+from refimpl.bench.workbench import recall, record, replay, rescoring
 from refimpl.cli.arguments import add_commands
 
 BENCHMARKS = {
+    "attention": attention,
     "decode": decode,
+    "parity": parity,
+    "restore": restore,
+    "speculation": speculation,
+    "recall": recall,
+    "record": record,
+    "replay": replay,
+    "rescoring": rescoring,
 }
 
 

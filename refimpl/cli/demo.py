@@ -1,17 +1,18 @@
 """Hide a fact in a long story, and ask for it with the full cache and with a small pool."""
 
 import argparse
-import os
 import random
 import time
 
 from refimpl.bench.facts import Fact, draw_facts, story
 from refimpl.cli.arguments import natural
-from refimpl.cli.engine import add_device_argument, choose_device, tokenizer_of
+from refimpl.cli.engine import choose_device, tokenizer_of
+from refimpl.cli.flags import add_device_argument
 from refimpl.context import Context
 from refimpl.display import note, progress_bar, residency_map
 from refimpl.memory import format_bytes
 from refimpl.models.load import load_model
+from refimpl.models.tokenizer import Tokenizer, shared_length
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POOL = 768
@@ -27,8 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     device, notes = choose_device(args.device)
-    model = load_model(args.model, device.name)
-    tokenizer = tokenizer_of(model)
+    tokenizer, model = tokenizer_of(args.model), load_model(args.model, device.name)
     note(f"{model.name} on {device.description}", *(f"  {line}" for line in notes))
 
     rng, paragraphs = random.Random(args.seed), story()
@@ -39,16 +39,16 @@ def run(args: argparse.Namespace) -> None:
         return fact.prompt(tokenizer, "\n\n".join([*paragraphs[:place], planted.sentence, *paragraphs[place:]]))
 
     ids = prompt_with(fact)
-    answer_at = len(os.path.commonprefix([ids, prompt_with(fact._replace(answer="?"))]))
+    answer_at = shared_length(ids, prompt_with(fact._replace(answer="?")))
     print(f"Hidden at token {answer_at:,} of a {len(ids):,}-token story:  {fact.sentence}")
     print(f"Asked at the end:  {fact.question}")
     print("Each mark is a 64-token chunk:  # resident  . on the host  F the fact, resident  f the fact, on the host")
     for label, (pool, policy) in ARMS.items():
-        _ask(Context(model, pool, policy, max_ctx=len(ids) + ANSWER_TOKENS), label, ids, fact, answer_at)
+        _ask(Context(model, pool, policy, max_ctx=len(ids) + ANSWER_TOKENS), tokenizer, label, ids, fact, answer_at)
 
 
-def _ask(context: Context, label: str, ids: list[int], fact: Fact, answer_at: int) -> None:
-    tokenizer, chunk = tokenizer_of(context.model), context.settings.chunk
+def _ask(context: Context, tokenizer: Tokenizer, label: str, ids: list[int], fact: Fact, answer_at: int) -> None:
+    chunk = context.settings.chunk
     started = time.perf_counter()
     with progress_bar(label, len(ids)) as progress:
         context.feed(ids, lookahead=True, progress=progress)

@@ -1,57 +1,24 @@
-"""The flags that choose a model, a device and a pool, and the context that they describe."""
+"""From the flags to a context. Whatever can be refused is refused before any weight is loaded."""
 
 import argparse
-from dataclasses import replace
+from functools import cache
 from typing import Any
 
-from refimpl.cli.arguments import natural, pool_request, positive
+from refimpl.cli.flags import policy_name
 from refimpl.cli.memory_plan import MemoryPlan
-from refimpl.context import Context
-from refimpl.decoding.sampling import Sampler
+from refimpl.context import Context, Stats
+from refimpl.conversation import opening
+from refimpl.decoding.proposers.load import load_proposer
 from refimpl.device import Device, open_device
 from refimpl.display import note
 from refimpl.errors import KVFlashError
 from refimpl.memory import format_bytes
-from refimpl.models.load import load_model
-from refimpl.models.model import Model
+from refimpl.models.load import load_model, load_tokenizer, survey_model
 from refimpl.models.tokenizer import Tokenizer
-from refimpl.ops.formats import FORMATS
-from refimpl.paging.sizing import MAX_AUTO_POOL, choose_pool, footprint
-from refimpl.policies.registry import make_policy
-from refimpl.sequence import settings_for
-
-
-def add_device_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device", choices=["auto", "cpu", "cuda"], default="auto", help="auto takes a usable GPU (default: auto)"
-    )
-
-
-def add_pool_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a checkpoint's folder, or its Hugging Face id")
-    add_device_argument(parser)
-    add = parser.add_argument_group("the pool").add_argument
-    add("--pool", "--kvflash", type=pool_request, default="auto", help="slots, auto or full (default: auto)")
-    add("--max-pool", type=positive, default=MAX_AUTO_POOL, help="the most that auto takes (default: %(default)s)")
-    add("--policy", "--kvflash-policy", default="scan", help="lru, qk or scan (default: scan)")
-    add("--kv", choices=FORMATS, help="the KV format (default: f32 on the CPU, f16 on a GPU)")
-    add("--tau", "--kvflash-tau", type=positive, default=64, help="the fewest tokens between reselects (default: 64)")
-    add("--max-ctx", type=positive, help="the longest text, in tokens (default: the model's limit)")
-
-
-def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("sampling").add_argument
-    add("--max-tokens", type=natural, default=256, help="the longest answer (default: %(default)s)")
-    add("--temperature", type=float, default=0.0, help="0 always takes the likeliest token (default: 0)")
-    add("--top-k", type=positive, help="sample from only this many of the likeliest tokens")
-    add("--top-p", type=float, default=1.0, help="sample from the fewest tokens that hold this much probability")
-    add("--seed", type=natural, help="makes sampling repeatable (default: a new one each run)")
-
-
-def sampling(args: argparse.Namespace) -> dict[str, Any]:
-    """Checked arguments for `Context.generate`, with the seed settled so that it can be reported."""
-    sampler = Sampler(args.temperature, args.top_k, args.top_p, args.seed)
-    return {"max_tokens": args.max_tokens, **vars(sampler)}
+from refimpl.paging.sizing import footprint
+from refimpl.policies.compression import checked_ratio, compress_prompt
+from refimpl.prefix_cache import PrefixCache
+from refimpl.text_files import checked_text
 
 
 def choose_device(name: str) -> tuple[Device, list[str]]:
@@ -61,41 +28,75 @@ def choose_device(name: str) -> tuple[Device, list[str]]:
     try:
         return open_device("cuda"), []
     except KVFlashError as reason:
-        return open_device("cpu"), [f"no GPU: {reason}"]
+        return open_device("cpu"), [str(reason)]
 
 
-def tokenizer_of(model: Model) -> Tokenizer:
-    if model.tokenizer is None:
-        raise KVFlashError(f"{model.name} has no tokenizer.json, so it cannot read text")
-    return model.tokenizer
+def tokenizer_of(source: str) -> Tokenizer:
+    if (tokenizer := load_tokenizer(source)) is None:
+        raise KVFlashError(f"{source} has no tokenizer.json, so it cannot read text")
+    return tokenizer
 
 
 class Engine:
-    """A model, loaded as the flags say."""
-
     def __init__(self, args: argparse.Namespace) -> None:
+        _check_combinations(args)
         self.args = args
-        self.policy = make_policy(args.policy)
-        device, self.device_notes = choose_device(args.device)
-        if (free := device.free_memory()) is not None:
-            MemoryPlan(args, device.default_kv, free).check_fit()
-        self.model = load_model(args.model, device.name)
-        self.tokenizer = tokenizer_of(self.model)
+        self.device, self.notes = choose_device(args.device)
+        self.tokenizer = tokenizer_of(args.model)
+        self.system = [{"role": "system", "content": checked_text(args.system, "--system")}] if args.system else []
+        self.prefix_cache = PrefixCache(args.cache_dir, args.cache_size) if args.cache_dir else None
+        self.pins: list[tuple[int, int]] = list(args.pin)
+        if args.pin_system:
+            self.pins.append((0, max(len(opening(self.tokenizer, self.system)), 1)))
+        self._drafter = cache(lambda: load_model(args.drafter, self.device.name))
+
+    def compress(self, ids: list[int]) -> list[int]:
+        model, _ = survey_model(self.args.model)
+        model.tokenizer = self.tokenizer
+        kept = compress_prompt(ids, model, self._drafter(), self.args.compress)
+        dropped = len(ids) - len(kept)
+        self.notes.append(f"compression dropped {dropped:,} of {len(ids):,} tokens ({dropped / len(ids):.0%}) for good")
+        return kept
 
     def open_context(self, prompt_length: int) -> Context:
-        """Size the pool, check that the prompt can fit, and only then print the banner."""
-        args, model = self.args, self.model
-        settings = settings_for(model, None, args.kv, args.max_ctx, tau=args.tau)
-        cost = footprint(model.layout, settings)
-        free = model.device.free_memory()
-        choice = choose_pool(
-            args.pool, cost, settings, scoring=self.policy.scoring, free_bytes=free, max_pool=args.max_pool
-        )
-        settings = replace(settings, pool=choice.slots)
-        context = Context(model, choice.slots, self.policy.inner, settings.kv, tau=args.tau, max_ctx=args.max_ctx)
-        context.sequence.check_room(prompt_length)
-        note(*banner(context), *(f"  {line}" for line in choice.steps + self.device_notes))
+        """Size the pool, check that the prompt can fit, load the model, and only then print the banner."""
+        args = self.args
+        plan = MemoryPlan(args, self.device.default_kv, self.device.free_memory(), self.pins)
+        plan.check_fit()
+        plan.check_prompt(prompt_length)
+
+        self.model = load_model(args.model, self.device.name)
+        self._proposer = args.speculate and load_proposer(args.speculate, self.model, context_cap=args.context_cap)
+        settings = {name: getattr(plan.settings, name) for name in ("pool", "kv", "tau", "max_ctx")}
+        gate = None if args.gate == "none" else args.gate
+        context = Context(self.model, **settings, **self._objects(policy_name(args)), gate=gate, tree=args.tree)
+        for start, stop in self.pins:
+            context.pin(start, stop)
+        if args.speculate:
+            shape = f"trees of {args.tree}" if args.tree else "chains"
+            self.notes.append(f"speculating with {args.speculate}, in {shape}; gate {args.gate}")
+        note(*banner(context), *(f"  {line}" for line in plan.steps + self.notes))
         return context
+
+    def load_context(self, path: str) -> Context:
+        """With the snapshot's own settings, and its own policy unless the flags name one."""
+        chosen = policy_name(self.args) if self.args.policy or self.args.drafter else None
+        return Context.load(path, self.model, **self._objects(chosen))
+
+    def _objects(self, policy: str | None) -> dict[str, Any]:
+        return {"policy": policy, "drafter": self._drafter if policy == "drafter" else None, "proposer": self._proposer}
+
+
+def _check_combinations(args: argparse.Namespace) -> None:
+    needs_drafter = args.compress is not None or policy_name(args) == "drafter"
+    if needs_drafter and not args.drafter:
+        raise KVFlashError("--compress and --policy drafter need a small model to read the text; give --drafter MODEL")
+    if args.drafter and not needs_drafter:
+        raise KVFlashError(f"policy {args.policy} uses no drafter; leave out --drafter, or --policy")
+    if args.compress is not None:
+        checked_ratio(args.compress)
+    if args.tree and args.speculate in (None, "ngram"):
+        raise KVFlashError("--tree needs probabilities; give --speculate a smaller model or a DFlash drafter")
 
 
 def banner(context: Context) -> list[str]:
@@ -110,3 +111,16 @@ def banner(context: Context) -> list[str]:
         f"{model.name} on {model.device.description}",
         f"  {pool}; policy {context.policy_name}; kv {settings.kv}, {per_token:,} bytes per token",
     ]
+
+
+def paging_summary(stats: Stats) -> str:
+    moves = f"{stats.page_outs} chunks paged out and {stats.page_ins} in, {format_bytes(stats.host_bytes)} on the host"
+    if not stats.rounds:
+        return moves
+    guessing = f"{stats.rounds} rounds of {stats.tokens_per_round:.2f} tokens"
+    return f"{moves}; {guessing}, {stats.accepted} of {stats.guesses} guesses accepted"
+
+
+def note_if_cut_off(context: Context) -> None:
+    if context.stop_reason == "max_ctx":
+        note(f"the answer was cut off: the text reached max-ctx, {context.settings.max_ctx:,} tokens")

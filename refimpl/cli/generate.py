@@ -5,77 +5,96 @@ import json
 import time
 from dataclasses import asdict
 
-from refimpl.cli.engine import Engine, add_pool_arguments, add_sampling_arguments, sampling
+from refimpl.cli.engine import Engine, note_if_cut_off, paging_summary
+from refimpl.cli.flags import add_engine_arguments, sampling
 from refimpl.context import Context
+from refimpl.conversation import user_turn
 from refimpl.display import note, progress_bar
 from refimpl.errors import KVFlashError
-from refimpl.memory import format_bytes
+from refimpl.models.tokenizer import shared_length
 from refimpl.text_files import checked_text, read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--prompt", help="the prompt, or the question that follows the file")
-    parser.add_argument("--prompt-file", metavar="FILE", help="a UTF-8 or UTF-16 text file; - is standard input")
-    parser.add_argument("--raw", action="store_true", help="use no chat template, and obey special tokens as spelled")
-    parser.add_argument("--json", action="store_true", help="print the answer and the figures as one JSON object")
-    add_pool_arguments(parser)
-    add_sampling_arguments(parser)
+    add = parser.add_argument
+    add("--prompt", help="the prompt, or the question that follows the file")
+    add("--prompt-file", metavar="FILE", help="a UTF-8 or UTF-16 text file; - is standard input")
+    add("--raw", action="store_true", help="use no chat template, and obey special tokens as spelled")
+    add("--json", action="store_true", help="print the answer and the figures as one JSON object")
+    add("--compress", type=float, metavar="RATIO", help="keep only this share of the prompt, as --drafter judges it")
+    add_engine_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    text, options = _prompt(args), sampling(args)
-    engine = Engine(args)
-    tokenizer = engine.tokenizer
-    ids = tokenizer.encode_raw(text) if args.raw else tokenizer.encode_chat([{"role": "user", "content": text}])
+    document, question = _prompt(args)
+    options, engine = sampling(args), Engine(args)
+    ids = _encode(engine, document, question)
+    given, document_end = len(ids), None
+    if args.compress is not None:
+        ids = engine.compress(ids)
+    elif document and question:
+        document_end = shared_length(ids, _encode(engine, document, "\N{SECTION SIGN}"))
     context = engine.open_context(len(ids))
 
     started = time.perf_counter()
     with progress_bar("reading", len(ids)) as progress:
-        context.feed(ids, lookahead=True, progress=progress)
+        cache = engine.prefix_cache
+        cached = cache.prefill(context, ids, document_end, progress=progress) if cache else 0
+        context.feed(ids[len(context) :], lookahead=True, progress=progress)
     prefilled = time.perf_counter()
     pieces = []
-    for piece in tokenizer.stream(token for token in context.generate(**options) if token not in engine.model.stop_ids):
+    for piece in engine.tokenizer.stream(t for t in context.generate(**options) if t not in context.model.stop_ids):
         pieces.append(piece)
         if not args.json:
             print(piece, end="", flush=True)
-    seconds = {"prefill_seconds": prefilled - started, "decode_seconds": time.perf_counter() - prefilled}
+    reading, writing = prefilled - started, time.perf_counter() - prefilled
 
+    seed = options["seed"] if args.temperature else None
     if args.json:
-        print(json.dumps({"text": "".join(pieces), **_figures(context, len(ids)), **seconds, "seed": options["seed"]}))
+        prompt = {"prompt_tokens": len(ids), "cached_tokens": cached, "dropped_tokens": given - len(ids)}
+        answer = {"text": "".join(pieces), "tokens": context.tokens[len(ids) :], "seed": seed}
+        print(json.dumps(answer | prompt | _figures(context) | {"prefill_seconds": reading, "decode_seconds": writing}))
     else:
         print(flush=True)
-    note(_summary(context, len(ids), **seconds) + (f"; seed {options['seed']}" if args.temperature else ""))
-    if context.stop_reason == "max_ctx":
-        note(f"the answer was cut off: the text reached max-ctx, {context.settings.max_ctx:,} tokens")
+    written = len(context) - len(ids)
+    note(
+        f"read {len(ids):,} tokens{f' ({cached:,} from the cache)' if cached else ''} in {reading:.1f} s, wrote "
+        f"{written:,} at {written / writing:.1f} tokens/s; {paging_summary(context.stats)}"
+        + ("" if seed is None else f"; seed {seed}")
+    )
+    note_if_cut_off(context)
 
 
-def _prompt(args: argparse.Namespace) -> str:
-    parts = [] if args.prompt_file is None else [read_text(args.prompt_file)]
-    if args.prompt:
-        parts = [part.rstrip("\n") for part in parts if part.strip()] + [checked_text(args.prompt, "--prompt")]
-    if not any(part.strip() for part in parts):
+def _prompt(args: argparse.Namespace) -> tuple[str, str]:
+    """The document and the question. A file with no --prompt is itself the question."""
+    if args.raw and (args.system or args.pin_system):
+        raise KVFlashError("--raw uses no chat template, so it has no system prompt; use --pin START:STOP")
+    question = checked_text(args.prompt or "", "--prompt")
+    document = "" if args.prompt_file is None else read_text(args.prompt_file)
+    if args.prompt_file is not None and not document.strip():
+        raise KVFlashError(f"the prompt file {args.prompt_file} is empty")
+    if not (document + question).strip():
         raise KVFlashError("the prompt is empty; give text with --prompt or --prompt-file")
-    return "\n\n".join(parts)
+    return (document, question) if question else ("", document)
 
 
-def _figures(context: Context, prompt_tokens: int) -> dict[str, object]:
+def _encode(engine: Engine, document: str, question: str) -> list[int]:
+    turn = user_turn(document, question)
+    if engine.args.raw:
+        return engine.tokenizer.encode_raw(turn["content"])
+    return engine.tokenizer.encode_chat([*engine.system, turn])
+
+
+def _figures(context: Context) -> dict[str, object]:
+    stats = context.stats
     return {
-        "tokens": context.tokens[prompt_tokens:],
-        "prompt_tokens": prompt_tokens,
         "stop_reason": context.stop_reason,
         "device": context.model.device.name,
         "pool": context.settings.pool,
         "policy": context.policy_name,
         "kv": context.settings.kv,
         "resident_chunks": context.resident_chunks(),
-        **asdict(context.stats),
+        **asdict(stats),
+        "tokens_per_round": stats.tokens_per_round,
+        "acceptance": stats.acceptance,
     }
-
-
-def _summary(context: Context, prompt_tokens: int, prefill_seconds: float, decode_seconds: float) -> str:
-    written, stats = len(context) - prompt_tokens, context.stats
-    return (
-        f"read {prompt_tokens:,} tokens in {prefill_seconds:.1f} s, wrote {written:,} at "
-        f"{written / decode_seconds:.1f} tokens/s; {stats.page_outs} chunks paged out and {stats.page_ins} in, "
-        f"{format_bytes(stats.host_bytes)} on the host"
-    )

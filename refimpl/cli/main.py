@@ -4,13 +4,14 @@ import logging
 import os
 import sys
 
-from refimpl.cli import bench, demo, generate, plan
+from refimpl.cli import bench, chat, demo, generate, plan
 from refimpl.cli.arguments import Parser, add_commands
 from refimpl.errors import KVFlashError
 
 COMMANDS = {
     "demo": demo,
     "generate": generate,
+    "chat": chat,
     "plan": plan,
     "bench": bench,
 }

@@ -1,25 +1,36 @@
 """What a model and its cache will take, worked out from config.json before anything is loaded."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import replace
 
+from refimpl.cli.flags import policy_name
 from refimpl.errors import KVFlashError
 from refimpl.layout import Recurrent, Sliding
 from refimpl.memory import format_bytes
+from refimpl.models.dflash import is_dflash
 from refimpl.models.load import survey_model
 from refimpl.paging.expert_placement import MixtureOnGpu
+from refimpl.paging.host_store import check_host_memory
 from refimpl.paging.recurrent import state_size
 from refimpl.paging.ring import ring_format
-from refimpl.paging.sizing import choose_pool, footprint
+from refimpl.paging.settings import Settings
+from refimpl.paging.sizing import WORK_RESERVE, choose_pool, footprint
 from refimpl.policies.registry import make_policy
-from refimpl.sequence import settings_for
+from refimpl.sequence import check_length, settings_for
+
+DFLASH_RESERVE = 4 << 30  # the largest published drafter, 1.7 billion parameters, with its features
 
 
 class MemoryPlan:
     """All sizes are in bytes. `gpu_bytes` is the GPU's free memory before loading, or None on the CPU."""
 
-    def __init__(self, args: argparse.Namespace, default_kv: str, gpu_bytes: int | None) -> None:
-        scoring = make_policy(args.policy).scoring
+    def __init__(
+        self, args: argparse.Namespace, default_kv: str, gpu_bytes: int | None, pins: Sequence[tuple[int, int]] = ()
+    ) -> None:
+        policy = policy_name(args)
+        scoring = policy == "drafter" or make_policy(policy).scoring  # a drafter can only be made with its model
+        self._max_ctx_is_a_promise = args.max_ctx is not None
         self.gpu_bytes = gpu_bytes
         self.model, self.survey = survey_model(args.model)
         self.weight_bytes = self.survey.loaded_bytes()
@@ -32,7 +43,16 @@ class MemoryPlan:
             if not free and self.survey.expert_layers and args.pool == "auto":
                 free = max(gpu_bytes - self.weight_bytes + self.survey.expert_bytes, 0)
                 self.steps.append("the experts cannot all fit, so auto counts only the other weights")
-        choice = choose_pool(args.pool, self.cost, settings, scoring=scoring, free_bytes=free, max_pool=args.max_pool)
+        choice = choose_pool(
+            args.pool,
+            self.cost,
+            settings,
+            scoring=scoring,
+            free_bytes=free,
+            reserve=WORK_RESERVE + _small_models_bytes(args, settings),
+            max_pool=args.max_pool,
+            pinned_chunks=_pinned_chunks(pins, settings),
+        )
         self.settings = replace(settings, pool=choice.slots)
         self.steps += choice.steps
 
@@ -82,6 +102,13 @@ class MemoryPlan:
                 f"is free; {'use --device cpu' if hopeless else 'lower --pool or use a smaller --kv'}"
             )
 
+    def check_prompt(self, length: int) -> None:
+        """The host must hold the prompt's chunks, or, if --max-ctx was given, those of a text as long as that."""
+        check_length(length, self.settings, self.model)
+        longest = self.settings.max_ctx if self._max_ctx_is_a_promise else length
+        if self.settings.pool is not None and longest > self.settings.pool:
+            check_host_memory(longest * self.cost.per_token)
+
     def mixture(self) -> MixtureOnGpu | None:
         """For a model with experts, on a GPU."""
         layers = self.survey.expert_layers
@@ -97,3 +124,24 @@ class MemoryPlan:
             kv_per_token=self.cost.per_token,
             max_ctx=self.settings.max_ctx,
         )
+
+
+def _small_models_bytes(args: argparse.Namespace, settings: Settings) -> int:
+    """A drafter and a proposer, each with the largest pool that it could get. Surveying them also finds a typo now."""
+    total = 0
+    for source in (args.drafter, args.speculate):
+        if source in (None, "ngram"):
+            continue
+        if is_dflash(source):
+            total += DFLASH_RESERVE
+        else:
+            model, survey = survey_model(source)
+            cost = footprint(model.layout, settings)
+            total += survey.loaded_bytes() + cost.fixed + cost.per_token * min(args.max_pool, settings.max_ctx)
+    return total
+
+
+def _pinned_chunks(pins: Sequence[tuple[int, int]], settings: Settings) -> int:
+    if (furthest := max((stop for _, stop in pins), default=0)) > settings.max_ctx:
+        raise KVFlashError(f"cannot pin up to {furthest:,}: max-ctx is {settings.max_ctx:,}")
+    return len({chunk for start, stop in pins for chunk in range(start // settings.chunk, settings.chunks_in(stop))})

@@ -2,26 +2,19 @@
 
 import argparse
 import json
-import re
 from dataclasses import asdict
 from typing import Any
 
-from refimpl.cli.engine import add_pool_arguments, choose_device
+from refimpl.cli.arguments import memory_size
+from refimpl.cli.engine import choose_device
+from refimpl.cli.flags import add_pool_arguments
 from refimpl.cli.memory_plan import MemoryPlan
 from refimpl.errors import KVFlashError
 from refimpl.layout import LayerMemory, Paged, Recurrent, Shared, Sliding
 from refimpl.memory import format_bytes
 from refimpl.paging.expert_placement import MixtureOnGpu
 
-UNITS = {"b": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}
 MARKS = {Paged: "P", Sliding: "w", Recurrent: "d", Shared: "="}
-
-
-def memory_size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([a-z]+)", text.lower())
-    if not match or match[2] not in UNITS or (size := int(float(match[1]) * UNITS[match[2]])) == 0:
-        raise argparse.ArgumentTypeError(f"expected a size with its unit, such as 24GiB or 80GB, not {text!r}")
-    return size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,6 +12,11 @@ from refimpl.errors import KVFlashError, whole_number
 class Sampler:
     """It has no state, so runs that are split, resumed or speculative sample the same tokens."""
 
+    temperature: float
+    top_k: int | None
+    top_p: float
+    seed: int
+
     def __init__(
         self, temperature: float = 0.0, top_k: int | None = None, top_p: float = 1.0, seed: int | None = None
     ) -> None:

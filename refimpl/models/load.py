@@ -75,6 +75,13 @@ def load_model(
     return model
 
 
+def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer | None:
+    """The tokenizer that `load_model` would give, without touching a weight."""
+    folder = hub.locate(source)
+    config = read_config(folder)
+    return _tokenizer(folder, config, _family(config))
+
+
 def survey_model(source: str | os.PathLike[str]) -> tuple[Model, Survey]:
     """From config.json alone: a model that has its layout but cannot run, and what its weights would take."""
     config = read_config(hub.locate(source, config_only=True))

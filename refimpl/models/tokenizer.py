@@ -16,6 +16,12 @@ from refimpl.models.config import read_json
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 
 
+def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """How many tokens two texts have in common at their start."""
+    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
+
+
 class Tokenizer:
     """tokenizer.json, with the chat template and the token names that lie beside it."""
 

@@ -61,7 +61,9 @@ class TreeCache:
         for layer, memory in enumerate(layout):
             if isinstance(memory, Paged | Sliding):
                 stored = FORMATS[cache.layers[layer].keys.format]
-                self._scratch[layer] = Pool(cache.device, blocks=1, layers=1, heads=memory.heads, chunk=nodes, kv=stored)
+                self._scratch[layer] = Pool(
+                    cache.device, blocks=1, layers=1, heads=memory.heads, chunk=nodes, kv=stored
+                )
             elif isinstance(memory, Shared):
                 self._scratch[layer] = self._scratch[memory.source]
 

@@ -10,6 +10,19 @@ SLAB_BYTES = 64 << 20  # pinning memory is slow, so it is taken in large pieces
 SLAB_CHUNKS = 256  # at most, so that a tiny model takes little
 
 
+def check_host_memory(needed: int, already: int = 0) -> None:
+    """Refuse a host store of `needed` bytes, of which it has some `already`, if the machine cannot give the rest."""
+    if needed > already and needed - already > (available := available_host_memory()):
+        raise _no_room(needed, f"only {format_bytes(available)} of memory is free")
+
+
+def _no_room(needed: int, reason: str) -> KVFlashError:
+    return KVFlashError(
+        f"the host store needs {format_bytes(needed)} and {reason}; "
+        "use a shorter text, a lower max_ctx (--max-ctx) or a smaller KV format"
+    )
+
+
 class HostStore:
     def __init__(self, device: Device, block_bytes: int) -> None:
         self._device, self._block_bytes = device, block_bytes
@@ -28,9 +41,7 @@ class HostStore:
 
     def check_room(self, chunks: int) -> None:
         """Refuse a text of this many chunks if the machine cannot hold it."""
-        missing = (chunks - len(self._slabs) * self._per_slab) * self._block_bytes
-        if missing > 0 and missing > (available := available_host_memory()):
-            raise self._no_room(chunks, f"only {format_bytes(available)} of memory is free")
+        check_host_memory(chunks * self._block_bytes, already=len(self._slabs) * self._per_slab * self._block_bytes)
 
     def reserve(self, chunks: int) -> None:
         """Make sure that the first `chunks` chunks have a place."""
@@ -39,11 +50,5 @@ class HostStore:
             try:
                 slab = self._device.host_memory(self._per_slab * self._block_bytes)
             except MemoryError as error:
-                raise self._no_room(chunks, "the system refused that memory") from error
+                raise _no_room(chunks * self._block_bytes, "the system refused that memory") from error
             self._slabs.append(slab.reshape(self._per_slab, self._block_bytes))
-
-    def _no_room(self, chunks: int, reason: str) -> KVFlashError:
-        return KVFlashError(
-            f"the host store needs {format_bytes(chunks * self._block_bytes)} and {reason}; "
-            "use a shorter text, a lower max_ctx or a smaller KV format"
-        )

@@ -119,8 +119,8 @@ class PageTable:
         needed = smallest_pool(self.sinks, self.tail, pinned)
         if self.evicts and self.blocks < needed:
             raise KVFlashError(
-                f"a pool of {self.blocks * self.chunk} slots is too small for the sinks, the tail and "
-                f"{pinned} pinned chunks; it needs at least {needed * self.chunk}"
+                f"a pool of {self.blocks * self.chunk} slots is too small for the sinks, the tail, the head, "
+                f"{f'{pinned} pinned and ' if pinned else 'and '}one chunk to evict; it needs at least {needed * self.chunk}"
             )
 
     def copy(self) -> "PageTable":

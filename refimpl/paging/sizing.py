@@ -48,15 +48,6 @@ def footprint(layout: Sequence[LayerMemory], settings: Settings) -> Footprint:
     )
 
 
-def state_bytes(layout: Sequence[LayerMemory], settings: Settings) -> int:
-    """The windows and recurrent state that any engine must keep. `Footprint.fixed` adds our room to rewind."""
-    total = sum(4 * state_size(memory) for memory in layout if isinstance(memory, Recurrent))
-    for memory in layout:
-        if isinstance(memory, Sliding):
-            total += 2 * memory.window * memory.heads.kv_heads * ring_format(settings).row_bytes(memory.heads.size)
-    return total
-
-
 def _ring_bytes(memory: Sliding, settings: Settings) -> int:
     rows = ring_blocks(memory.window, settings) * settings.chunk
     return 2 * rows * memory.heads.kv_heads * ring_format(settings).row_bytes(memory.heads.size)

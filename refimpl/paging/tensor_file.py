@@ -77,6 +77,7 @@ def _header(metadata: dict[str, str], tensors: Tensors) -> bytes:
     streamed = [name for name, tensor in tensors.items() if isinstance(tensor, ByteRows)]
     header: dict[str, Any] = {"__metadata__": metadata | {"streamed": json.dumps(streamed)}}
     names, offset = {dtype: name for name, dtype in DTYPES.items()}, 0
+    shape: tuple[int, ...]
     for name, tensor in (tensors | {CHECKSUM: np.empty(CHECKSUM_BYTES, np.uint8)}).items():
         if isinstance(tensor, ByteRows):
             dtype, shape = DTYPES["U8"], (tensor.count, tensor.row_bytes)

@@ -32,7 +32,9 @@ class DFlash(Proposer):
 
     def reset(self, context: "Context") -> None:
         if context.model is not self.draft.target or context.sequence.cache.taps != self.taps:
-            raise KVFlashError("a DFlash proposer must be given as proposer= to a context of the model it was loaded for")
+            raise KVFlashError(
+                "a DFlash proposer must be given as proposer= to a context of the model it was loaded for"
+            )
 
     def _logits(self, context: "Context", seed: int, n: int) -> np.ndarray:
         """[up to n, V]."""
