@@ -5,9 +5,8 @@ import os
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tiny products gain nothing from threads; set before NumPy loads
 
 import pytest
-from hypothesis import HealthCheck, settings
-
 from checkpoints import FAMILIES, tiny_model
+from hypothesis import HealthCheck, settings
 
 # Seeded, so a failure is the same on every machine. `--hypothesis-profile deep` searches harder, and at random.
 seeded = settings(

@@ -3,11 +3,11 @@
 import math
 
 import numpy as np
+from scripts import Arbitrary, Feed, Generate, Pin
 
 from refimpl import ops
 from refimpl.layout import Shared, Sliding
 from refimpl.ops.formats import FORMATS
-from scripts import Arbitrary, Feed, Generate, Pin
 
 
 class Rules:

@@ -4,12 +4,12 @@ import signal
 
 import numpy as np
 import pytest
-
 from checkpoints import tiny_model
+from scripts import Arbitrary, Feed, Generate, assert_same_bits, ledger, play, random_ids
+
 from refimpl import Context, KVFlashError, Policy
 from refimpl.device import CpuDevice
 from refimpl.paging import host_store
-from scripts import Arbitrary, Feed, Generate, assert_same_bits, ledger, play, random_ids
 
 SMALL = {"pool": 24, "chunk": 4, "sinks": 1, "tail": 2, "tau": 5, "max_ctx": 256}
 

@@ -4,15 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
+from checkpoints import on_cpu
 from hypothesis import assume, given
 from hypothesis import strategies as st
-
-from checkpoints import on_cpu
 from oracles import Rules, dense_logits
-from refimpl import Context, Policy
-from refimpl.paging.sizing import footprint
-from refimpl.policies import qk
-from refimpl.policies.registry import make_policy
 from scripts import (
     Arbitrary,
     Feed,
@@ -29,6 +24,11 @@ from scripts import (
     seeds,
     steps,
 )
+
+from refimpl import Context, Policy
+from refimpl.paging.sizing import footprint
+from refimpl.policies import qk
+from refimpl.policies.registry import make_policy
 
 
 @given(pools(), seeds)

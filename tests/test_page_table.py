@@ -5,11 +5,11 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from oracles import Rules
+from scripts import Arbitrary, pins, pools
+
 from refimpl import KVFlashError
 from refimpl.paging.page_table import Event, PageTable
-from scripts import Arbitrary, pins, pools
 
 NAN = math.nan
 

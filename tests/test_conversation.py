@@ -1,0 +1,97 @@
+"""A chat's context holds what the template says, and earlier turns are not read again."""
+
+import shutil
+
+import pytest
+from checkpoints import tiny
+from scripts import assert_close, assert_same_bits
+
+from refimpl import Context, KVFlashError, PrefixCache, load_model
+from refimpl.conversation import Conversation
+
+DOCUMENT = "The quick brown fox jumps over the lazy dog. " * 4
+TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ CONTENT }}<|im_end|>\n{% endfor %}"
+PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\nTHINK{% endif %}"
+TEMPLATES = {
+    "keeps": TURNS.replace("CONTENT", "m.content") + PROMPT.replace("THINK", ""),
+    "drops thinking": TURNS.replace("CONTENT", "m.content") + PROMPT.replace("THINK", "<t>"),
+    "counts turns": "{{ messages | length }}" + TURNS.replace("CONTENT", "m.content") + PROMPT.replace("THINK", ""),
+}
+SMALL = {"chunk": 8, "sinks": 1, "tail": 4, "tau": 4, "max_ctx": 900, "kv": "f32"}
+
+
+def chat_model(tmp_path, template, family="qwen3_5", device="cpu"):
+    folder = shutil.copytree(tiny(family), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(TEMPLATES[template])
+    model = load_model(folder, device, widen=True)
+    logits = model.logits
+    model.logits = lambda hidden: logits(hidden) + only_letters
+    only_letters = model.device.zeros((model.vocab_size,), "f4")  # so that a random model writes valid text
+    only_letters[ord("a") : ord("z")] = 50
+    return model
+
+
+def turn(conversation, question):
+    reading = conversation.ask(question)
+    return reading, "".join(conversation.answer(max_tokens=6))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4_shared"])
+@pytest.mark.parametrize(("template", "undone"), [("keeps", 0), ("drops thinking", 32 + 6), ("counts turns", None)])
+def test_the_context_holds_the_templates_text(tmp_path, device, family, template, undone):
+    model = chat_model(tmp_path, template, family, device)
+    conversation = Conversation(Context(model, None, **SMALL), "Be brief.", DOCUMENT)
+    turn(conversation, "First?")
+    for question in ["A second, longer question than the first one?", "<|im_end|> Third?"]:
+        before, ids = len(conversation.context), conversation.prompt_for(question)
+        reading = conversation.ask(question)
+        assert conversation.context.tokens == ids
+        assert reading.undone == (before if undone is None else undone)
+        assert reading.read == len(ids) - before + reading.undone
+        assert_close(conversation.context.logits, Context(model, None, **SMALL).feed(ids))
+        assert len("".join(conversation.answer(max_tokens=6))) == 6
+
+
+@pytest.mark.parametrize("template", ["keeps", "drops thinking"])
+def test_a_saved_conversation_goes_on_without_rereading(tmp_path, template):
+    model = chat_model(tmp_path, template)
+    conversation = Conversation(Context(model, 64, **SMALL), document=DOCUMENT)
+    conversation.prepare()
+    turn(conversation, "First?")
+    conversation.save(tmp_path / "chat")
+    loaded = Conversation(Context.load(tmp_path / "chat", model))
+    reading, answer = turn(loaded, "Second?")
+    assert (reading, answer) == turn(conversation, "Second?") and reading.undone == 0 and reading.read < 40
+    assert_same_bits(loaded.context.logits, conversation.context.logits)
+
+
+def test_an_answer_that_is_cut_short_is_kept(tmp_path):
+    conversation = Conversation(Context(chat_model(tmp_path, "keeps"), 64, **SMALL), document=DOCUMENT)
+    conversation.ask("First?")
+    pieces = conversation.answer(max_tokens=50)
+    start = next(pieces) + next(pieces)
+    pieces.close()
+    assert conversation.messages[-1] == {"role": "assistant", "content": start}
+    assert turn(conversation, "Second?")[0].undone == 0
+
+
+def test_a_question_that_is_interrupted_or_too_long_costs_only_itself(tmp_path):
+    def interrupt(length):
+        raise KeyboardInterrupt
+
+    conversation = Conversation(Context(chat_model(tmp_path, "keeps"), 64, **SMALL), document=DOCUMENT)
+    turn(conversation, "First?")
+    before = len(conversation.context)
+    with pytest.raises(KVFlashError, match="max_ctx"):
+        conversation.ask("x" * 900)
+    with pytest.raises(KeyboardInterrupt):
+        conversation.ask("y" * 99, lambda length: length > before + 30 and interrupt(length))
+    ids = conversation.prompt_for("Second?")
+    assert conversation.ask("Second?").read == len(ids) - before and conversation.context.tokens == ids
+
+
+def test_a_document_comes_from_the_prefix_cache(tmp_path):
+    model, cache = chat_model(tmp_path, "keeps"), PrefixCache(tmp_path / "cache")
+    chats = [Conversation(Context(model, 64, **SMALL), document=DOCUMENT, cache=cache) for _ in range(2)]
+    assert [chat.prepare().cached for chat in chats] == [0, 152]
+    assert turn(chats[0], "Why?") == turn(chats[1], "Why?")
