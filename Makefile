@@ -1,0 +1,36 @@
+# Each target sets up what it needs in .venv, so any of them works in a fresh clone.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow test-gpu lint
+
+demo: .venv/installed-base
+	$(BIN)/kvflash demo
+
+# No GPU, no download and no PyTorch.
+test: .venv/installed-test
+	$(BIN)/pytest -n 2
+
+# The rest of what runs without a GPU: real models, PyTorch as an oracle, more families and more kernel cases.
+test-slow: .venv/installed-test .venv/installed-peers
+	$(BIN)/pytest -n 2 -m "(slow or real_model) and not gpu"
+
+# CUDA=cu12 for CUDA 12.
+CUDA ?= cu13
+test-gpu: .venv/installed-test .venv/installed-$(CUDA)
+	$(BIN)/pytest -n 4 -m gpu
+
+lint: .venv/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+extras-base :=
+extras-test := [test,ptx,tutorials]
+.PRECIOUS: .venv/installed-%
+.venv/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".$(if $(filter base test,$*),$(extras-$*),[$*])"
+	@touch $@
