@@ -55,6 +55,20 @@ def device_function(function: Callable[..., Any]) -> DeviceFunction:
     return function if SIMULATED else cuda.jit(function, device=True, forceinline=True)
 
 
+# Numba takes an index for a signed 64-bit number, and guards each `//`, `%` and `[]` against its being negative.
+# These masks change no value. They show the compiler that it may drop the guards, which can halve a kernel.
+
+
+@device_function
+def thread_index() -> int:
+    return cuda.threadIdx.x & 1023
+
+
+@device_function
+def block_index() -> tuple[int, int, int]:
+    return cuda.blockIdx.x & 0x7FFFFFFF, cuda.blockIdx.y & 0xFFFF, cuda.blockIdx.z & 0xFFFF
+
+
 def specialised(factory: Callable[..., Kernel]) -> Callable[..., Kernel]:
     """For a function that makes a kernel from plain values, which the compiler then sees as constants."""
 

@@ -21,7 +21,7 @@ def instruction(ptx: str, operands: str, twin: Callable[..., Any], pure: bool = 
     from numba.cuda.extending import intrinsic
 
     type_of = {"f": types.float32, "r": types.uint32, "l": types.int64}
-    inputs, outputs = operands.rstrip(",").split(" -> ")
+    inputs, outputs = (side.strip(" ,") for side in operands.split("->"))
     constraints = ",".join([*(f"={letter}" for letter in outputs), *inputs])
     single = len(outputs) == 1
     as_tuple = not single or operands.endswith(",")
@@ -31,7 +31,8 @@ def instruction(ptx: str, operands: str, twin: Callable[..., Any], pure: bool = 
         given = zip(cgutils.unpack_tuple(builder, arguments[0]), signature.args[0], inputs, strict=True)
         values = [context.cast(builder, value, kind, type_of[letter]) for value, kind, letter in given]
         registers = [context.get_value_type(type_of[letter]) for letter in outputs]
-        shape = ir.FunctionType(registers[0] if single else ir.LiteralStructType(registers), [v.type for v in values])
+        returns = ir.VoidType() if not outputs else registers[0] if single else ir.LiteralStructType(registers)
+        shape = ir.FunctionType(returns, [value.type for value in values])
         assembly = ir.InlineAsm(shape, ptx, constraints, side_effect=not pure)
         returned = builder.call(assembly, values, attrs=() if pure else ("convergent",))
         results = [returned] if single else [builder.extract_value(returned, i) for i in range(len(outputs))]

@@ -18,13 +18,13 @@ address = address_function(SimulatedAddress)  # of a contiguous array
 def load_words(count: int, once: bool = False) -> DeviceFunction:
     """address -> a tuple of 1, 2 or 4 words, in one load. The address must be a multiple of the load's size.
 
-    Nothing may write the data during the kernel. What is read just `once` skips the L1 cache (sm_75 and later).
+    What is read just `once` skips the L1 cache.
     """
     hints = ".L1::no_allocate.L2::256B" if once else ""
     vector = f".v{count}" if count > 1 else ""
     registers = ",".join(f"${index}" for index in range(count))
     return instruction(
-        f"ld.global.nc{hints}{vector}.u32 {{{registers}}}, [${count}];",
+        f"ld.global{hints}{vector}.u32 {{{registers}}}, [${count}];",
         f"l -> {'r' * count},",
         lambda at: tuple(at.read(4 * count).view(np.uint32)),
         pure=False,
@@ -32,10 +32,31 @@ def load_words(count: int, once: bool = False) -> DeviceFunction:
 
 
 load_half = instruction(  # into the low half of a word
-    "ld.global.nc.u16 $0, [$1];", "l -> r", lambda at: np.uint32(at.read(2).view(np.uint16)[0]), pure=False
+    "ld.global.u16 $0, [$1];", "l -> r", lambda at: np.uint32(at.read(2).view(np.uint16)[0]), pure=False
 )
 
-# Bits.
+prefetch = instruction(  # start the 128 bytes at an address on their way to the L2 cache
+    "prefetch.global.L2 [$0];", "l ->", lambda at: at.read(1), pure=False
+)
+
+_sync_warp = instruction("bar.warp.sync $0;", "r ->", meet_warp, pure=False)
+
+
+@device_function
+def issue_loads() -> None:
+    """Start all the loads above before anything below. All 32 lanes must get here.
+
+    To save registers, the assembler puts off a load until its value is nearly needed, and the waits then add up.
+    It may not move one across a barrier, and this barrier costs next to nothing.
+    """
+    _sync_warp(0xFFFFFFFF)
+
+
+# Arithmetic and bits.
+
+fast_exp = instruction(  # 2 ** (x * log2(e)), in two instructions; for x <= 0 it is within 3e-7 of exp(x)
+    "{.reg .f32 y; mul.f32 y, $1, 0f3FB8AA3B; ex2.approx.ftz.f32 $0, y;}", "f -> f", lambda x: np.exp(np.float32(x))
+)
 
 
 def _permute_bytes(low: Word, high: Word, choice: int) -> Word:
@@ -132,7 +153,7 @@ def _mma(a0: Word, a1: Word, a2: Word, a3: Word, b0: Word, b1: Word, *c: float) 
     parts = np.reshape(fragments, (8, 4, 6, 2)).transpose(2, 0, 1, 3).reshape(6, 8, 8)  # register, q, m
     quad, member = divmod(lane, 4)
     a_rows = parts[[0, 2, 1, 3], quad].reshape(2, 16)
-    b_columns = np.hstack(parts[4:, 2 * member : 2 * member + 2])
+    b_columns = parts[4:, 2 * member : 2 * member + 2].swapaxes(0, 1).reshape(2, 16)
     return tuple((a_rows @ b_columns.T).ravel() + np.array(c, np.float32))
 
 

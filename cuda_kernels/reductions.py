@@ -3,7 +3,7 @@
 The order is fixed, so the bits are the same on every run. An atomic addition would not give that.
 """
 
-from cuda_kernels.dialect import WARP, ZERO, cuda, device_function, float32
+from cuda_kernels.dialect import WARP, ZERO, cuda, device_function, float32, thread_index
 from cuda_kernels.primitives import shuffle_xor
 
 MAX_WARPS = 32  # in a thread block
@@ -13,6 +13,13 @@ MAX_WARPS = 32  # in a thread block
 def warp_sum(x: float) -> float:
     for step in range(5):  # lanes 16, 8, 4, 2 and 1 apart swap their sums
         x += shuffle_xor(x, 16 >> step)
+    return x
+
+
+@device_function
+def warp_max(x: float) -> float:
+    for step in range(5):
+        x = max(x, shuffle_xor(x, 16 >> step))
     return x
 
 
@@ -36,10 +43,9 @@ def block_sum(x: float) -> float:
     Within a kernel, call it from one function only: Numba would otherwise link its shared array twice, and fail.
     """
     of_warp = cuda.shared.array(MAX_WARPS, float32)
-    of_warp[cuda.threadIdx.x // WARP] = warp_sum(x)
+    of_warp[thread_index() // WARP] = warp_sum(x)
     cuda.syncthreads()
-    total = ZERO
-    for warp in range(cuda.blockDim.x // WARP):
-        total += of_warp[warp]
+    lane = thread_index() % WARP
+    total = warp_sum(of_warp[lane] if lane * WARP < cuda.blockDim.x else ZERO)
     cuda.syncthreads()  # so that the next call may write `of_warp`
     return total

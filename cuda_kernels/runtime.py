@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cuda_kernels.dialect import SIMULATED, WARP, Kernel, cuda, device_function
+from cuda_kernels.dialect import SIMULATED, WARP, Kernel, block_index, cuda, device_function, thread_index
 from refimpl.ops.types import Array
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -73,7 +73,8 @@ def launch_per_element(kernel: Kernel, rows: int, columns: int, *arguments: Any)
 @device_function
 def element() -> tuple[int, int]:
     """This thread's row and column under `launch_per_element`. The column may lie past the end."""
-    return cuda.blockIdx.x, cuda.blockIdx.y * cuda.blockDim.x + cuda.threadIdx.x
+    row, part, _ = block_index()
+    return row, part * cuda.blockDim.x + thread_index()
 
 
 def allows_wide_loads(array: Array) -> bool:

@@ -68,10 +68,11 @@ def compile_ptx(variant: Variant) -> str:
     """PTX whose one entry point has the kernel's Python name, as profilers then show it."""
     function = variant.kernel.py_func
     signature = tuple(map(_numba_type, variant.kinds))
+    bounds = variant.threads, 1  # one thread block may take all the registers, or loads are put off to save some
     # Numba asks the current GPU which target a device function is for, even when it has been told.
     card = SimpleNamespace(compute_capability=variant.capability)
     with patch("numba.cuda.dispatcher.get_current_device", lambda: card):
-        ptx, _ = cuda.compile_ptx(function, signature, cc=variant.capability, launch_bounds=variant.threads)
+        ptx, _ = cuda.compile_ptx(function, signature, cc=variant.capability, launch_bounds=bounds)
     (mangled,) = re.findall(r"\.entry (\w+)", ptx)
     return re.sub(rf"\b{mangled}", function.__name__, ptx)
 

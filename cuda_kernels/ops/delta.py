@@ -4,9 +4,20 @@ import math
 from typing import NamedTuple
 
 from cuda_kernels.checks import expect, expect_groups, expect_head_size, require
-from cuda_kernels.dialect import ONE, WARP, ZERO, Kernel, cuda, device_function, float32, specialised
+from cuda_kernels.dialect import (
+    ONE,
+    WARP,
+    ZERO,
+    Kernel,
+    block_index,
+    cuda,
+    device_function,
+    float32,
+    specialised,
+    thread_index,
+)
 from cuda_kernels.ops.activations import sigmoid, silu, softplus
-from cuda_kernels.reductions import quad_sum
+from cuda_kernels.reductions import quad_sum, warp_sum
 from cuda_kernels.runtime import ceil_div, element, empty, launch, launch_per_element
 from refimpl.ops.types import Array
 
@@ -47,11 +58,37 @@ def causal_conv(x: Array, weight: Array, history: Array, new_history: Array) -> 
     return out
 
 
-class Gates(NamedTuple):
-    a: Array
-    b: Array
-    a_log: Array
-    dt_bias: Array
+class Steps(NamedTuple):
+    """What each token does to each head's memory. None of it depends on the memory, so it is all worked out at once."""
+
+    q: Array  # [T, H, Dk], normalised
+    k: Array
+    decay: Array  # [T, H]
+    strength: Array
+
+
+@device_function
+def _normalise(x: Array, gain: float, out: Array) -> None:
+    squares = ZERO
+    for dim in range(thread_index(), len(x), WARP):
+        squares += x[dim] * x[dim]
+    gain /= math.sqrt(warp_sum(squares) + float32(1e-6))
+    for dim in range(thread_index(), len(x), WARP):
+        out[dim] = x[dim] * gain
+
+
+@cuda.jit
+def delta_steps_kernel(q: Array, k: Array, a: Array, b: Array, a_log: Array, dt_bias: Array, steps: Steps) -> None:
+    """A warp for each token and head."""
+    token, head, _ = block_index()
+    _, key_heads, key_size = k.shape
+    key_head = head // (len(a_log) // key_heads)
+    decay = math.exp(-math.exp(a_log[head]) * softplus(a[token, head] + dt_bias[head]))
+    strength = sigmoid(b[token, head])
+    _normalise(q[token, key_head], ONE / math.sqrt(float32(key_size)), steps.q[token, head])
+    _normalise(k[token, key_head], ONE, steps.k[token, head])
+    if thread_index() == 0:
+        steps.decay[token, head], steps.strength[token, head] = decay, strength
 
 
 @specialised
@@ -59,7 +96,7 @@ def make_delta_rule_kernel(key_size: int) -> Kernel:
     """A column of a head's memory [Dk, Dv] never meets the other columns. So four lanes take one, every fourth row
     each, and hold it in registers from the first token to the last.
     """
-    share, query_gain = ceil_div(key_size, QUAD), float32(key_size**-0.5)
+    share = ceil_div(key_size, QUAD)
 
     @device_function
     def load_share(vector: Array, member: int, mine: Array) -> None:
@@ -74,40 +111,29 @@ def make_delta_rule_kernel(key_size: int) -> Kernel:
             total += left[index] * right[index]
         return quad_sum(total)
 
-    @device_function
-    def unit_gain(vector: Array) -> float:
-        return ONE / math.sqrt(dot(vector, vector) + float32(1e-6))
-
     @cuda.jit
-    def delta_rule_kernel(
-        q: Array, k: Array, v: Array, gates: Gates, state: Array, new_state: Array, out: Array
-    ) -> None:
-        tokens, heads, value_size = v.shape
-        head, member = cuda.blockIdx.y, cuda.threadIdx.x % QUAD
-        key_head = head // (heads // k.shape[1])
-        wanted = cuda.blockIdx.x * COLUMNS + cuda.threadIdx.x // QUAD
-        column = min(wanted, value_size - 1)  # spare lanes must stay, as the shuffles need all 32
+    def delta_rule_kernel(steps: Steps, v: Array, state: Array, new_state: Array, out: Array) -> None:
+        tokens, _, value_size = v.shape
+        (part, head, _), (quad, member) = block_index(), divmod(thread_index(), QUAD)
+        is_real = part * COLUMNS + quad < value_size
+        column = part * COLUMNS + quad if is_real else 0  # spare lanes must stay, as the shuffles need all 32
 
         memory = cuda.local.array(share, float32)
-        key = cuda.local.array(share, float32)
-        query = cuda.local.array(share, float32)
+        key, query = cuda.local.array(share, float32), cuda.local.array(share, float32)
         load_share(state[head, :, column], member, memory)
-        rate = math.exp(gates.a_log[head])
         for token in range(tokens):
-            load_share(k[token, key_head], member, key)
-            load_share(q[token, key_head], member, query)
-            decay = float32(math.exp(-rate * softplus(gates.a[token, head] + gates.dt_bias[head])))
-            key_gain = unit_gain(key)
-            error = v[token, head, column] - decay * key_gain * dot(key, memory)
-            correction = key_gain * sigmoid(gates.b[token, head]) * error
+            load_share(steps.k[token, head], member, key)
+            load_share(steps.q[token, head], member, query)
+            decay, strength, value = steps.decay[token, head], steps.strength[token, head], v[token, head, column]
+            correction = strength * (value - decay * dot(key, memory))
             for index in range(share):
                 memory[index] = decay * memory[index] + key[index] * correction
-            recalled = query_gain * unit_gain(query) * dot(query, memory)
-            if member == 0 and column == wanted:
+            recalled = dot(query, memory)
+            if is_real and member == 0:
                 out[token, head, column] = recalled
 
         for index in range(share):
-            if index * QUAD + member < key_size and column == wanted:
+            if is_real and index * QUAD + member < key_size:
                 new_state[head, index * QUAD + member, column] = memory[index]
 
     return delta_rule_kernel
@@ -136,7 +162,9 @@ def delta_rule(
     expect("dt_bias", dt_bias, (heads,))
     expect("state", state, (heads, key_size, value_size))
     expect("new_state", new_state, state.shape)
-    out = empty(tokens, heads, value_size)
-    grid = (ceil_div(value_size, COLUMNS), heads)
-    launch(make_delta_rule_kernel(key_size), grid, WARP, q, k, v, Gates(a, b, a_log, dt_bias), state, new_state, out)
+
+    steps = Steps(*empty(2, tokens, heads, key_size), *empty(2, tokens, heads))
+    launch(delta_steps_kernel, (tokens, heads), WARP, q, k, a, b, a_log, dt_bias, steps)
+    out, grid = empty(tokens, heads, value_size), (ceil_div(value_size, COLUMNS), heads)
+    launch(make_delta_rule_kernel(key_size), grid, WARP, steps, v, state, new_state, out)
     return out

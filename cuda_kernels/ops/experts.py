@@ -6,10 +6,22 @@ from typing import Literal
 import numpy as np
 
 from cuda_kernels.checks import INT32, WEIGHT_TYPES, expect, expect_choice, require
-from cuda_kernels.dialect import INFINITY, NAN, ZERO, Kernel, cuda, device_function, float32, specialised
+from cuda_kernels.dialect import (
+    INFINITY,
+    NAN,
+    WARP,
+    ZERO,
+    Kernel,
+    block_index,
+    cuda,
+    device_function,
+    float32,
+    specialised,
+    thread_index,
+)
 from cuda_kernels.ops.activations import ACTIVATIONS, sigmoid
 from cuda_kernels.ops.dot import make_dot, plan_dot
-from cuda_kernels.reductions import block_sum
+from cuda_kernels.reductions import block_sum, warp_max
 from cuda_kernels.runtime import ceil_div, element, empty, launch, launch_per_element, threads_for
 from refimpl.ops.types import Activation, Array
 
@@ -17,43 +29,39 @@ MAX_EXPERTS = 1024  # the router gives each a thread of one block
 
 
 @device_function
-def _softmax_weight(logits: Array, expert: int) -> float:
+def _largest(logits: Array) -> float:
+    """Each warp finds it for itself."""
     top = -INFINITY
-    for other in range(len(logits)):
-        top = max(top, logits[other])
-    return math.exp(logits[expert] - top)
-
-
-@device_function
-def _sigmoid_weight(logits: Array, expert: int) -> float:
-    return sigmoid(logits[expert])
-
-
-SCORINGS = {"softmax": _softmax_weight, "sigmoid": _sigmoid_weight}
+    for expert in range(thread_index() % WARP, len(logits), WARP):
+        top = max(top, logits[expert])
+    return warp_max(top)
 
 
 @specialised
-def make_route_kernel(scoring: str) -> Kernel:
-    weigh, normalised = SCORINGS[scoring], scoring == "softmax"
+def make_route_kernel(scoring: str, experts: int) -> Kernel:
+    softmax = scoring == "softmax"
 
     @cuda.jit
     def route_kernel(logits: Array, bias: Array | None, scales: Array | None, chosen: Array, shares: Array) -> None:
         """There is no sort: each expert counts those that beat it, and that is its rank."""
-        merits = cuda.shared.array(MAX_EXPERTS, float32)
-        token, expert, experts = cuda.blockIdx.x, cuda.threadIdx.x, logits.shape[1]
-        score = weigh(logits[token], expert) if expert < experts else ZERO
-        if normalised:
-            score /= block_sum(score)
-        merit = score if bias is None else score + bias[min(expert, experts - 1)]
+        merits = cuda.shared.array(experts, float32)
+        token, is_real = cuda.blockIdx.x, thread_index() < experts
+        expert = min(thread_index(), experts - 1)  # spare threads must stay for the sums
+        if softmax:
+            score = math.exp(logits[token, expert] - _largest(logits[token]))
+            score /= block_sum(score if is_real else ZERO)
+        else:
+            score = sigmoid(logits[token, expert])
+        merit = score if bias is None else score + bias[expert]
         merit = merit if merit == merit else -INFINITY  # NaN compares with nothing, so ranks would collide
-        merits[expert] = merit
+        if is_real:
+            merits[expert] = merit
         cuda.syncthreads()
 
         rank = 0
         for other in range(experts):
-            if merits[other] > merit or (merits[other] == merit and other < expert):
-                rank += 1
-        is_chosen = expert < experts and rank < chosen.shape[1]
+            rank += (merits[other] > merit) | (merits[other] == merit) & (other < expert)  # `or` would branch
+        is_chosen = is_real and rank < chosen.shape[1]
         share = score / block_sum(score if is_chosen else ZERO)
         if is_chosen:
             chosen[token, rank] = expert
@@ -73,23 +81,23 @@ def route(
     tokens, experts = expect("logits", logits, (None, None))
     require(experts <= MAX_EXPERTS, f"the GPU router takes at most {MAX_EXPERTS} experts, not {experts}")
     require(1 <= top_k <= experts, f"top_k must lie in 1..{experts}, not be {top_k}")
-    expect_choice("scoring", scoring, SCORINGS)
+    expect_choice("scoring", scoring, ["softmax", "sigmoid"])
     for name, vector in [("bias", bias), ("expert_scales", expert_scales)]:
         if vector is not None:
             expect(name, vector, (experts,))
     chosen, shares = empty(tokens, top_k, dtype=np.int32), empty(tokens, top_k)
     threads = threads_for(experts, most=MAX_EXPERTS)
-    launch(make_route_kernel(scoring), (tokens,), threads, logits, bias, expert_scales, chosen, shares)
+    launch(make_route_kernel(scoring, experts), (tokens,), threads, logits, bias, expert_scales, chosen, shares)
     return chosen, shares
 
 
 @specialised
-def make_expert_up_kernel(dtype: str, wide: bool, activation: Activation) -> Kernel:
-    dot, activate = make_dot(dtype, wide), ACTIVATIONS[activation]
+def make_expert_up_kernel(dtype: str, wide: bool, threads: int, activation: Activation) -> Kernel:
+    dot, activate = make_dot(dtype, wide, threads), ACTIVATIONS[activation]
 
     @cuda.jit
     def expert_up_kernel(x: Array, chosen: Array, gate_proj: Array, up_proj: Array, inner: Array) -> None:
-        row, rank, token = cuda.blockIdx.x, cuda.blockIdx.y, cuda.blockIdx.z
+        row, rank, token = block_index()
         expert = chosen[token, rank]
         gate = up = NAN
         if 0 <= expert < len(up_proj):
@@ -101,13 +109,13 @@ def make_expert_up_kernel(dtype: str, wide: bool, activation: Activation) -> Ker
 
 
 @specialised
-def make_expert_down_kernel(dtype: str, wide: bool) -> Kernel:
-    dot = make_dot(dtype, wide)
+def make_expert_down_kernel(dtype: str, wide: bool, threads: int) -> Kernel:
+    dot = make_dot(dtype, wide, threads)
 
     @cuda.jit
     def expert_down_kernel(inner: Array, chosen: Array, down_proj: Array, outputs: Array) -> None:
-        first, rank, token = 2 * cuda.blockIdx.x, cuda.blockIdx.y, cuda.blockIdx.z
-        second = min(first + 1, down_proj.shape[1] - 1)
+        pair, rank, token = block_index()
+        first, second = 2 * pair, min(2 * pair + 1, down_proj.shape[1] - 1)
         expert = chosen[token, rank]
         sums = NAN, NAN
         if 0 <= expert < len(down_proj):
@@ -148,13 +156,13 @@ def mix_experts(
     expect_choice("activation", activation, ACTIVATIONS)
     inner, outputs, out = empty(tokens, top_k, inner_width), empty(tokens, top_k, width), empty(tokens, width)
 
-    dtype, wide, threads = plan_dot(x, gate_proj, up_proj)
-    kernel = make_expert_up_kernel(dtype, wide, activation)
-    launch(kernel, (inner_width, top_k, tokens), threads, x, chosen, gate_proj, up_proj, inner)
+    plan = plan_dot(x, gate_proj, up_proj)
+    kernel = make_expert_up_kernel(*plan, activation)
+    launch(kernel, (inner_width, top_k, tokens), plan.threads, x, chosen, gate_proj, up_proj, inner)
 
-    dtype, wide, threads = plan_dot(inner, down_proj)
-    kernel = make_expert_down_kernel(dtype, wide)
-    launch(kernel, (ceil_div(width, 2), top_k, tokens), threads, inner, chosen, down_proj, outputs)
+    plan = plan_dot(inner, down_proj)
+    kernel = make_expert_down_kernel(*plan)
+    launch(kernel, (ceil_div(width, 2), top_k, tokens), plan.threads, inner, chosen, down_proj, outputs)
 
     launch_per_element(expert_sum_kernel, tokens, width, outputs, shares, out)
     return out

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cuda_kernels.checks import INT32, WEIGHT_TYPES, expect, require
-from cuda_kernels.dialect import NAN, Kernel, cuda, device_function, specialised
+from cuda_kernels.dialect import NAN, Kernel, block_index, cuda, device_function, specialised
 from cuda_kernels.ops.dot import make_dot, plan_dot
 from cuda_kernels.primitives import WIDEN, to_bfloat
 from cuda_kernels.runtime import backend, ceil_div, element, empty, launch, launch_per_element
@@ -11,12 +11,12 @@ from refimpl.ops.types import Array
 
 
 @specialised
-def make_matvec_kernel(dtype: str, wide: bool) -> Kernel:
-    dot = make_dot(dtype, wide)
+def make_matvec_kernel(dtype: str, wide: bool, threads: int) -> Kernel:
+    dot = make_dot(dtype, wide, threads)
 
     @cuda.jit
     def matvec_kernel(x: Array, weight: Array, out: Array) -> None:
-        first = 2 * cuda.blockIdx.x
+        first = 2 * block_index()[0]
         second = min(first + 1, len(weight) - 1)
         sums = dot(x[0], weight[first], weight[second])
         if cuda.threadIdx.x == 0:
@@ -68,8 +68,8 @@ def linear(x: Array, weight: Array) -> Array:
     if tokens > 1:
         return _batch_product(x, weight)
     out = empty(tokens, outputs)
-    dtype, wide, threads = plan_dot(x, weight)
-    launch(make_matvec_kernel(dtype, wide), (ceil_div(outputs, 2), tokens), threads, x, weight, out)
+    plan = plan_dot(x, weight)
+    launch(make_matvec_kernel(*plan), (ceil_div(outputs, 2), tokens), plan.threads, x, weight, out)
     return out
 
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from cuda_kernels.checks import INT32, expect, expect_groups, expect_rows
-from cuda_kernels.dialect import INFINITY, LOWEST, WARP, ZERO, cuda, device_function, float32
+from cuda_kernels.dialect import INFINITY, LOWEST, WARP, ZERO, cuda, device_function, float32, thread_index
 from cuda_kernels.ops.hadamard import hadamard
 from cuda_kernels.ops.rope import rope
 from cuda_kernels.ops.rows import get_rows
@@ -53,14 +53,14 @@ def cosines_kernel(query: Array, summaries: Array, cosines: Array) -> None:
     index, layer, head = cuda.blockIdx.x, cuda.blockIdx.y, cuda.blockIdx.z
     kv_head = head // (query.shape[1] // summaries.shape[2])
     product = query_squares = key_squares = ZERO
-    for dim in range(cuda.threadIdx.x, query.shape[2], WARP):
+    for dim in range(thread_index(), query.shape[2], WARP):
         q, k = query[layer, head, dim], summaries[index, layer, kv_head, dim]
         product += q * k
         query_squares += q * q
         key_squares += k * k
     query_length, key_length = math.sqrt(warp_sum(query_squares)), math.sqrt(warp_sum(key_squares))
     cosine = warp_sum(product) / max(query_length, SHORTEST) / max(key_length, SHORTEST)
-    if cuda.threadIdx.x == 0:
+    if thread_index() == 0:
         cosines[index, layer, head] = cosine
 
 
@@ -102,7 +102,7 @@ PADDED_DEPTH, PADDED_KEYS = DEPTH + 1, KEY_TILE + 1
 @device_function
 def _stage(matrix: Array, first_row: int, first_dim: int, tile: Array) -> None:
     """Copy a corner of `matrix` to `tile`, with zeros for what lies outside."""
-    for index in range(cuda.threadIdx.x, len(tile) * DEPTH, SCAN_THREADS):
+    for index in range(thread_index(), len(tile) * DEPTH, SCAN_THREADS):
         row, dim = first_row + index // DEPTH, first_dim + index % DEPTH
         inside = row < matrix.shape[0] and dim < matrix.shape[1]
         tile[index // DEPTH, index % DEPTH] = matrix[row, dim] if inside else ZERO
@@ -113,7 +113,7 @@ def _tile_scores(queries: Array, first_query: int, keys: Array, first_key: int, 
     """Fill scores [4, 4] with this thread's part of queries @ keys.T."""
     query_tile = cuda.shared.array((QUERY_TILE, PADDED_DEPTH), float32)
     key_tile = cuda.shared.array((KEY_TILE, PADDED_DEPTH), float32)
-    query_thread, key_thread = divmod(cuda.threadIdx.x, KEY_THREADS)
+    query_thread, key_thread = divmod(thread_index(), KEY_THREADS)
     for i in range(EACH):
         for j in range(EACH):
             scores[i, j] = ZERO
@@ -123,10 +123,9 @@ def _tile_scores(queries: Array, first_query: int, keys: Array, first_key: int, 
         cuda.syncthreads()
         for dim in range(DEPTH):
             for i in range(EACH):
+                query = query_tile[query_thread * EACH + i, dim]
                 for j in range(EACH):
-                    scores[i, j] += (
-                        query_tile[query_thread * EACH + i, dim] * key_tile[j * KEY_THREADS + key_thread, dim]
-                    )
+                    scores[i, j] += query * key_tile[j * KEY_THREADS + key_thread, dim]
         cuda.syncthreads()
 
 
@@ -136,7 +135,7 @@ def scan_kernel(grouped: Array, k: Array, scale: float, out: Array) -> None:
     scores = cuda.local.array((EACH, EACH), float32)
     gathered = cuda.shared.array((QUERY_TILE, PADDED_KEYS), float32)
     index, kv_head, first_query = cuda.blockIdx.x, cuda.blockIdx.y, cuda.blockIdx.z * QUERY_TILE
-    thread, chunk = cuda.threadIdx.x, k.shape[1]
+    thread, chunk = thread_index(), k.shape[1]
     query_thread, key_thread = divmod(thread, KEY_THREADS)
 
     top, total = LOWEST, ZERO  # of the query that this thread sums up, if it has one

@@ -70,10 +70,11 @@ def gpu():
     return open_device("cuda")
 
 
-def stall(stream=None):
+def stall(gpu, stream=None):
     """Keep a stream busy for about a fifth of a second."""
     import cupy
 
+    gpu.synchronize()  # lets go of earlier tests' pinned memory, since freeing that waits for the device
     with stream or cupy.cuda.get_current_stream():
         cupy.RawKernel(SPIN, "spin")((1,), (1,), ())
 
@@ -111,7 +112,7 @@ def test_write_neither_waits_nor_reads_its_source_later(gpu):
     import cupy
 
     targets, source = gpu.zeros((5, 100), np.int32), np.zeros(100, np.int32)
-    stall()
+    stall(gpu)
     for index, target in enumerate(targets):
         source[:] = index
         gpu.write(target, source)
@@ -124,7 +125,7 @@ def test_a_delayed_copy_in_is_awaited(gpu):
     host, block = gpu.host_memory(3 << 20), gpu.zeros((3 << 20,), np.uint8)
     host[:] = 7
     block.copy()  # loading a kernel could wait for the copy, and hide the race
-    stall(gpu.copy_stream)
+    stall(gpu, gpu.copy_stream)
     gpu.copy_in(block, host)
     too_early = block.copy()
     gpu.await_copies()
@@ -137,7 +138,7 @@ def test_a_delayed_copy_in_is_awaited(gpu):
 def test_copies_wait_for_delayed_work_and_for_each_other(gpu):
     host, block = gpu.host_memory(2000).reshape(2, 1000), gpu.zeros((1000,), np.uint8)
     host[:] = 7
-    stall()
+    stall(gpu)
     gpu.write(block, np.full(1000, 3, np.uint8))
     gpu.copy_out(host[0], block)
     gpu.copy_in(block, host[1])

@@ -7,7 +7,18 @@ shrinks to match. So the scores are never stored, and memory does not grow with 
 import math
 
 from cuda_kernels.checks import MAX_HEAD_SIZE
-from cuda_kernels.dialect import LOWEST, WARP, ZERO, Kernel, cuda, device_function, float32, specialised
+from cuda_kernels.dialect import (
+    LOWEST,
+    WARP,
+    ZERO,
+    Kernel,
+    block_index,
+    cuda,
+    device_function,
+    float32,
+    specialised,
+    thread_index,
+)
 from cuda_kernels.ops.attention.problem import (
     Partials,
     Problem,
@@ -35,7 +46,8 @@ def make_portable_kernel(kv: str) -> Kernel:
     ) -> tuple[float, float]:
         """Add `count` rows, from the place `first` on, to the running softmax. Return its new top and total."""
         scores = cuda.shared.array(WARP, float32)
-        lane, (block, kv_head, row) = cuda.threadIdx.x, first
+        weights = cuda.shared.array(WARP, float32)
+        lane, (block, kv_head, row) = thread_index(), first
         if lane < count:  # here a lane takes a key
             product = ZERO
             for dim in range(len(query)):
@@ -46,22 +58,25 @@ def make_portable_kernel(kv: str) -> Kernel:
         old_top = top
         for key in range(count):
             top = max(top, scores[key])
+        if lane < count:
+            weights[lane] = math.exp(scores[lane] - top)
+        cuda.syncthreads()
+
         shrink = math.exp(old_top - top)
         total *= shrink
-        for dim in range(lane, len(query), WARP):  # and from here on, every 32nd dimension
-            mixed[dim] *= shrink
         for key in range(count):
-            weight = math.exp(scores[key] - top)
-            total += weight
-            for dim in range(lane, len(query), WARP):
-                mixed[dim] += weight * read(problem.values, (block, kv_head, row + key), dim)
-        cuda.syncthreads()
+            total += weights[key]
+        for dim in range(lane, len(query), WARP):  # and here, every 32nd dimension
+            weighted = mixed[dim] * shrink
+            for key in range(count):
+                weighted += weights[key] * read(problem.values, (block, kv_head, row + key), dim)
+            mixed[dim] = weighted
         return top, total
 
     @cuda.jit
     def portable_attention_kernel(problem: Problem, partials: Partials) -> None:
         mixed = cuda.shared.array(MAX_HEAD_SIZE, float32)
-        token, head, split, lane = cuda.blockIdx.x, cuda.blockIdx.y, cuda.blockIdx.z, cuda.threadIdx.x
+        (token, head, split), lane = block_index(), thread_index()
         _, heads, size = problem.q.shape
         capacity, kv_heads, chunk, _ = problem.keys.codes.shape
         query, kv_head = problem.q[token, head], head // (heads // kv_heads)
@@ -80,9 +95,9 @@ def make_portable_kernel(kv: str) -> Kernel:
                 top, total = absorb(problem, query, (block, kv_head, row), min(WARP, stop - row), top, total, mixed)
 
         for dim in range(lane, size, WARP):
-            partials.mixed[split, token, head, dim] = ZERO if total == ZERO else mixed[dim] / total
+            partials.mixed[token, head, split, dim] = ZERO if total == ZERO else mixed[dim] / total
         if lane == 0:
-            partials.log_mass[split, token, head] = log_mass_of(top, total)
+            partials.log_mass[token, head, split] = log_mass_of(top, total)
 
     return portable_attention_kernel
 

@@ -24,12 +24,13 @@ class Problem(NamedTuple):
 class Partials(NamedTuple):
     """Each split's answer. One that saw no key gives zeros, and a log mass of LOWEST."""
 
-    mixed: Array  # [splits, T, H, D]: attention over that split's keys alone
-    log_mass: Array  # [splits, T, H]: the log of its softmax's denominator
+    mixed: Array  # [T, H, splits, D]: attention over that split's keys alone
+    log_mass: Array  # [T, H, splits]: the log of its softmax's denominator
 
 
 def empty_partials(problem: Problem, splits: int) -> Partials:
-    return Partials(empty(splits, *problem.q.shape), empty(splits, *problem.q.shape[:2]))
+    tokens, heads, size = problem.q.shape
+    return Partials(empty(tokens, heads, splits, size), empty(tokens, heads, splits))
 
 
 @device_function

@@ -13,7 +13,20 @@ import math
 
 import numpy as np
 
-from cuda_kernels.dialect import LOWEST, ONE, WARP, ZERO, Kernel, cuda, device_function, float32, specialised, uint32
+from cuda_kernels.dialect import (
+    LOWEST,
+    ONE,
+    WARP,
+    ZERO,
+    Kernel,
+    block_index,
+    cuda,
+    device_function,
+    float32,
+    specialised,
+    thread_index,
+    uint32,
+)
 from cuda_kernels.ops.attention.fragments import DECODERS
 from cuda_kernels.ops.attention.problem import (
     Partials,
@@ -24,15 +37,14 @@ from cuda_kernels.ops.attention.problem import (
     split_count,
     visible_span,
 )
-from cuda_kernels.ops.attention.tiles import QUERIES, TILE, WIDEST, quad_and_member, tile_code
-from cuda_kernels.primitives import pack_halves
+from cuda_kernels.ops.attention.tiles import QUERIES, TILE, WIDEST, Place, Tile, quad_and_member, tile_code
+from cuda_kernels.primitives import fast_exp, pack_halves
 from cuda_kernels.reductions import quad_sum
 from cuda_kernels.runtime import allows_wide_loads, backend, ceil_div, launch
 from refimpl.ops.types import Array
 
 HEAD_SIZES = (64, 128, 256, 512)
-WARPS = 8
-BLOCKS_PER_MULTIPROCESSOR = 1
+WARPS = 8  # at over 128 registers a thread, one such thread block fills a multiprocessor
 MOST_SPLITS = 64
 STAGED_DIMS = 2048  # teams times head size: their queries take 32 KiB of shared memory
 FLOATS = np.dtype(np.float32)  # the simulator needs this spelling for shared memory that is sized at launch
@@ -43,40 +55,54 @@ def serves(problem: Problem, kv: str) -> bool:
     return backend().capability >= (8, 0) and kv in DECODERS and problem.q.shape[2] in HEAD_SIZES and aligned
 
 
+def _pays_to_prefetch(kv: str, teams: int) -> bool:
+    """Only in float16 decoding do the warps' own loads keep the memory busy."""
+    return kv != "f16" or teams > 1
+
+
 def _padded(width: int) -> int:
     """Floats in a row of shared memory. With a gap after every 32, a warp's writes fall in different banks."""
     return width + width // 32 | 1
 
 
 @specialised
-def make_tensor_core_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: int) -> Kernel:
-    absorb, query_dim, mixed_dim = tile_code(kv, size, once=teams == 1)
+def make_tensor_core_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: int, ahead: bool) -> Kernel:
+    absorb, query_dim, mixed_dim = tile_code(kv, size, once=teams == 1, ahead=ahead)
     width, mates, tiles_per_chunk = min(size, WIDEST), warps // teams, ceil_div(chunk, TILE)
     slices, query_pairs, own_dims, row_length = size // width, size // 8, width // 8, _padded(width)
+    own_pairs = query_pairs // mates
 
     @device_function
     def query_at(problem: Problem, index: int) -> tuple[int, int]:
         """The token and head of this KV head's query number `index`. Past the last, the last again."""
-        token, within = divmod(min(index, len(problem.q) * group - 1), group)
-        return token, cuda.blockIdx.y // slices * group + within
+        token, within = divmod(uint32(min(index, len(problem.q) * group - 1)), uint32(group))
+        return token, block_index()[1] // slices * group + within
 
     @device_function
     def stage_queries(problem: Problem, first_query: int, mate: int, queries: Array) -> None:
         """A team's warps put its queries in shared memory: float16 pairs [D / 8, 32], a column for each lane."""
         quad, member = quad_and_member()
         query = problem.q[query_at(problem, first_query + quad)]
-        for turn in range((query_pairs + mates - 1) // mates):
-            pair = min(turn * mates + mate, query_pairs - 1)
-            dim = query_dim(member, 2 * pair)
-            queries[pair, 4 * quad + member] = pack_halves(query[dim], query[dim + 1])
+        pairs = cuda.local.array(own_pairs, uint32)
+        for turn in range(own_pairs):  # a loop of their own, so that no load waits for a store
+            dim = query_dim(member, 2 * (mate * own_pairs + turn))
+            pairs[turn] = pack_halves(query[dim], query[dim + 1])
+        for turn in range(own_pairs):
+            queries[mate * own_pairs + turn, 4 * quad + member] = pairs[turn]
+
+    @device_function
+    def locate(problem: Problem, tile: int) -> tuple[Place, int]:
+        """Where a tile of the table lies in the pool, and the position at which its chunk starts."""
+        block, start = look_up(problem.table, tile // tiles_per_chunk)
+        return (block, block_index()[1] // slices, tile % tiles_per_chunk * TILE), start
 
     @device_function
     def sweep(problem: Problem, first_query: int, mate: int, queries: Array, mixed: Array) -> tuple[float, float]:
         """Walk the table, taking this warp's share of the tiles. Return the top and total of query `quad`."""
-        quad, _ = quad_and_member()
-        kv_head, part = divmod(cuda.blockIdx.y, slices)
-        tile, stride = cuda.blockIdx.z * mates + mate, cuda.gridDim.z * mates
-        block, start = look_up(problem.table, tile // tiles_per_chunk)
+        (quad, _), (_, head_slice, split) = quad_and_member(), block_index()
+        first_dim = head_slice % slices * width
+        tile, stride = split * mates + mate, uint32(cuda.gridDim.z) * mates
+        place, start = locate(problem, tile)
         oldest, newest = visible_span(problem, query_at(problem, first_query + quad)[0])
         team_oldest, _ = visible_span(problem, query_at(problem, first_query)[0])
         _, team_newest = visible_span(problem, query_at(problem, first_query + QUERIES - 1)[0])
@@ -84,17 +110,15 @@ def make_tensor_core_kernel(kv: str, size: int, chunk: int, group: int, teams: i
         cuda.syncthreads()
 
         top, total = LOWEST, ZERO
-        while 0 <= block < len(problem.keys.codes):
-            following = look_up(problem.table, (tile + stride) // tiles_per_chunk)  # early, to hide the wait
-            row = tile % tiles_per_chunk * TILE
-            position, last = int(start) + row, min(TILE, chunk - row) - 1
+        while 0 <= place[0] < len(problem.keys.codes):
+            tile += stride
+            following, following_start = locate(problem, tile)  # a round early, to hide the wait
+            position, last = int(start) + place[2], min(TILE, chunk - place[2]) - 1
             filled = max(team_oldest - position, 0), min(team_newest - position, last)
             if filled[0] <= filled[1]:
-                seen = oldest - position, min(newest - position, last)
-                place = block, kv_head, row
-                top, total = absorb(problem, queries, place, part * width, filled, seen, top, total, mixed)
-            tile += stride
-            block, start = following
+                current = Tile(place, filled, (oldest - position, min(newest - position, last)))
+                top, total = absorb(problem, queries, current, following, first_dim, top, total, mixed)
+            place, start = following, following_start
         return top, quad_sum(total)
 
     @device_function
@@ -104,23 +128,23 @@ def make_tensor_core_kernel(kv: str, size: int, chunk: int, group: int, teams: i
     @device_function
     def merge(problem: Problem, sums: Array, stats: Array, team: int, query: int, partials: Partials) -> None:
         """One warp joins what a team's warps found for one query, in a fixed order."""
-        token, head = query_at(problem, (cuda.blockIdx.x * teams + team) * QUERIES + query)
-        split, part, lane = cuda.blockIdx.z, cuda.blockIdx.y % slices, cuda.threadIdx.x % WARP
+        token, head = query_at(problem, (block_index()[0] * teams + team) * QUERIES + query)
+        split, part, lane = block_index()[2], block_index()[1] % slices, thread_index() % WARP
         weights = cuda.local.array(mates, float32)
         top, total = LOWEST, ZERO
         for mate in range(mates):
             top = max(top, stats[team * mates + mate, query, 0])
         for mate in range(mates):
-            weights[mate] = math.exp(stats[team * mates + mate, query, 0] - top)
+            weights[mate] = fast_exp(stats[team * mates + mate, query, 0] - top)
             total += weights[mate] * stats[team * mates + mate, query, 1]
         gain = ZERO if total == ZERO else ONE / total
         for turn in range(width // WARP):
             dim, weighted = turn * WARP + lane, ZERO
             for mate in range(mates):
                 weighted += weights[mate] * sums[cell(team * mates + mate, query, dim)]
-            partials.mixed[split, token, head, part * width + dim] = weighted * gain
+            partials.mixed[token, head, split, part * width + dim] = weighted * gain
         if lane == 0 and part == 0:
-            partials.log_mass[split, token, head] = log_mass_of(top, total)
+            partials.log_mass[token, head, split] = log_mass_of(top, total)
 
     @cuda.jit
     def tensor_core_attention_kernel(problem: Problem, partials: Partials) -> None:
@@ -128,9 +152,9 @@ def make_tensor_core_kernel(kv: str, size: int, chunk: int, group: int, teams: i
         queries = cuda.shared.array((teams, query_pairs, WARP), uint32)
         stats = cuda.shared.array((warps, QUERIES, 2), float32)
         sums = cuda.shared.array(0, FLOATS)  # sized at launch, as only that kind may pass 48 KiB
-        warp, (quad, member) = cuda.threadIdx.x // WARP, quad_and_member()
+        warp, (quad, member) = thread_index() // WARP, quad_and_member()
         team, mate = divmod(warp, mates)
-        first_query = (cuda.blockIdx.x * teams + team) * QUERIES
+        first_query = (block_index()[0] * teams + team) * QUERIES
 
         mixed = cuda.local.array((own_dims, 2), float32)
         for index in range(own_dims):
@@ -139,12 +163,15 @@ def make_tensor_core_kernel(kv: str, size: int, chunk: int, group: int, teams: i
 
         if member == 0:
             stats[warp, quad, 0], stats[warp, quad, 1] = top, total
+        own_cell = cell(warp, 2 * member, mixed_dim(quad, 0))  # the lane's others lie at constant distances
         for index in range(own_dims):
             for side in range(2):
-                sums[cell(warp, 2 * member + side, mixed_dim(quad, index))] = mixed[index, side]
+                sums[own_cell + cell(0, side, mixed_dim(0, index))] = mixed[index, side]
         cuda.syncthreads()
-        for query in range(mate, min(QUERIES, len(problem.q) * group - first_query), mates):
-            merge(problem, sums, stats, team, query, partials)
+        for turn in range((QUERIES + mates - 1) // mates):
+            query = turn * mates + mate
+            if query < QUERIES and first_query + query < len(problem.q) * group:
+                merge(problem, sums, stats, team, query, partials)
 
     return tensor_core_attention_kernel
 
@@ -156,10 +183,10 @@ def attend_in_splits(problem: Problem, kv: str) -> Partials:
     all_teams = ceil_div(tokens * group, QUERIES)
     teams = 1 if all_teams <= WARPS // 2 else min(WARPS, STAGED_DIMS // size)  # in each thread block
     grid = ceil_div(all_teams, teams), kv_heads * size // width
-    splits = split_count(BLOCKS_PER_MULTIPROCESSOR * backend().multiprocessors, math.prod(grid), MOST_SPLITS)
+    splits = split_count(backend().multiprocessors, math.prod(grid), MOST_SPLITS)
 
     partials = empty_partials(problem, splits)
-    kernel = make_tensor_core_kernel(kv, size, chunk, group, teams, WARPS)
+    kernel = make_tensor_core_kernel(kv, size, chunk, group, teams, WARPS, _pays_to_prefetch(kv, teams))
     shared_bytes = 4 * WARPS * QUERIES * _padded(width)
     launch(kernel, (*grid, splits), WARPS * WARP, problem, partials, shared_bytes=shared_bytes)
     return partials

@@ -11,27 +11,48 @@
 The second product is values.T @ weights.T, since that takes the weights in the very lanes that computed them.
 """
 
-import math
 from functools import cache
 from typing import NamedTuple
 
-from cuda_kernels.dialect import INFINITY, WARP, ZERO, DeviceFunction, cuda, device_function, float32, uint32
+from cuda_kernels.dialect import (
+    INFINITY,
+    WARP,
+    ZERO,
+    DeviceFunction,
+    cuda,
+    device_function,
+    float32,
+    thread_index,
+    uint32,
+)
 from cuda_kernels.ops.attention.fragments import HIGH_HALVES, LOW_HALVES, row_share
 from cuda_kernels.ops.attention.problem import Problem
-from cuda_kernels.primitives import mma, pack_halves, permute_bytes, shuffle
+from cuda_kernels.primitives import address, fast_exp, issue_loads, mma, pack_halves, permute_bytes, prefetch, shuffle
 from cuda_kernels.reductions import quad_max
+from cuda_kernels.runtime import ceil_div
+from refimpl.ops.formats import FORMATS
 from refimpl.ops.types import Array
 
 TILE = 16  # keys
 QUERIES = 8  # for each warp
+LINE = 128  # bytes in a line of the L2 cache
 WIDEST = 256  # dimensions that a warp has registers for; a longer head is taken in slices
 
 Span = tuple[int, int]  # the first and the last, both included
+Place = tuple[int, int, int]  # a block, a KV head and a row
+
+
+class Tile(NamedTuple):
+    """A key outside `filled` may hold NaN. The nearest one inside is read in its place, and gets a weight of 0."""
+
+    place: Place  # of its first key
+    filled: Span  # the keys that some query of the warp sees
+    seen: Span  # those that this lane's query sees
 
 
 @device_function
 def quad_and_member() -> tuple[int, int]:
-    return divmod(cuda.threadIdx.x % WARP, 4)
+    return divmod(thread_index() % WARP, 4)
 
 
 @device_function
@@ -55,8 +76,8 @@ def softmax_step(scores: tuple, scale: float, seen: Span, top: float, weights: A
         new_top = max(new_top, weights[index])
     new_top = quad_max(new_top)
     for index in range(4):
-        weights[index] = math.exp(weights[index] - new_top)
-    return new_top, math.exp(top - new_top)
+        weights[index] = fast_exp(weights[index] - new_top)
+    return new_top, fast_exp(top - new_top)
 
 
 class TileCode(NamedTuple):
@@ -66,31 +87,45 @@ class TileCode(NamedTuple):
 
 
 @cache
-def tile_code(kv: str, size: int, once: bool) -> TileCode:
+def tile_code(kv: str, size: int, once: bool, ahead: bool) -> TileCode:
+    """`once`: no other warp will want these rows. `ahead`: prefetch the following tile."""
     width = min(size, WIDEST)
     slices, steps = size // width, width // 16  # an mma takes 16 dimensions
     key_share, fetch_key, key_pair, key_dim = row_share(kv, size, width, 4, once)
     value_share, fetch_value, value_pair, value_dim = row_share(kv, size, width, 8, once)
     keys_shape, values_shape = (2, *key_share), (4, *value_share)
+    row_bytes = size * FORMATS[kv].bits // 8
+    prefetch_turns = ceil_div(TILE * row_bytes, WARP * LINE)
 
     @device_function
-    def fetch_keys(problem: Problem, place: tuple, filled: Span, first_dim: int, keys: Array) -> None:
-        (block, kv_head, first_row), (quad, member) = place, quad_and_member()
+    def fetch_keys(problem: Problem, tile: Tile, first_dim: int, keys: Array) -> None:
+        (block, kv_head, first_row), (quad, member) = tile.place, quad_and_member()
         codes, scales = problem.keys.codes[block, kv_head], problem.keys.scales[block, kv_head]
         for half in range(2):
-            fetch_key(codes, scales, first_row + clamp(quad + 8 * half, filled), first_dim, member, keys[half])
+            fetch_key(codes, scales, first_row + clamp(quad + 8 * half, tile.filled), first_dim, member, keys[half])
 
     @device_function
-    def fetch_values(problem: Problem, place: tuple, filled: Span, first_dim: int, values: Array) -> None:
-        (block, kv_head, first_row), (quad, member) = place, quad_and_member()
+    def fetch_values(problem: Problem, tile: Tile, first_dim: int, values: Array) -> None:
+        (block, kv_head, first_row), (quad, member) = tile.place, quad_and_member()
         codes, scales = problem.values.codes[block, kv_head], problem.values.scales[block, kv_head]
         for index in range(4):
-            row = first_row + clamp(own_key(member, index), filled)
+            row = first_row + clamp(own_key(member, index), tile.filled)
             fetch_value(codes, scales, row, first_dim, quad, values[index])
 
     @device_function
+    def prefetch_tile(problem: Problem, place: Place) -> None:
+        block, kv_head, first_row = place
+        capacity, _, chunk, _ = problem.keys.codes.shape
+        if 0 <= block < capacity:
+            for turn in range(prefetch_turns):
+                line = turn * WARP + thread_index() % WARP
+                offset = min(first_row * row_bytes + line * LINE, chunk * row_bytes - 1)
+                prefetch(address(problem.keys.codes[block, kv_head]) + offset)
+                prefetch(address(problem.values.codes[block, kv_head]) + offset)
+
+    @device_function
     def add_scores(queries: Array, first_pair: int, keys: Array, scores: tuple) -> tuple:
-        lane = cuda.threadIdx.x % WARP
+        lane = thread_index() % WARP
         s0, s1, s2, s3 = scores
         for step in range(steps):
             low, high = 2 * step, 2 * step + 1
@@ -119,29 +154,30 @@ def tile_code(kv: str, size: int, once: bool) -> TileCode:
     def absorb(
         problem: Problem,
         queries: Array,
-        place: tuple[int, int, int],
+        tile: Tile,
+        following: Place,
         first_dim: int,
-        filled: Span,
-        seen: Span,
         top: float,
         total: float,
         mixed: Array,
     ) -> tuple[float, float]:
-        """Add the tile at `place` to the running softmax, and return this lane's new top and total.
+        """Add a tile to the running softmax, and return this lane's new top and total.
 
-        `filled` are the keys that some query of the warp sees, and `seen` those that this lane's query does. A key
-        outside `filled` may hold NaN. The nearest one inside is read in its place, and gets a weight of 0.
+        Scores take the whole head, but `mixed` has only the slice that starts at `first_dim`.
         """
         keys = cuda.local.array(keys_shape, uint32)
         values = cuda.local.array(values_shape, uint32)
         weights = cuda.local.array(4, float32)
         scores = ZERO, ZERO, ZERO, ZERO
         for part in range(slices):
-            fetch_keys(problem, place, filled, part * width, keys)
+            fetch_keys(problem, tile, part * width, keys)
             if part == slices - 1:  # before the keys are used, so that both are on their way at once
-                fetch_values(problem, place, filled, first_dim, values)
+                fetch_values(problem, tile, first_dim, values)
+            issue_loads()
+            if ahead and part == slices - 1:
+                prefetch_tile(problem, following)
             scores = add_scores(queries, part * 2 * steps, keys, scores)
-        top, shrink = softmax_step(scores, problem.scale, seen, top, weights)
+        top, shrink = softmax_step(scores, problem.scale, tile.seen, top, weights)
         add_values(weights, values, shrink, mixed)
         return top, total * shrink + (weights[0] + weights[1]) + (weights[2] + weights[3])
 
