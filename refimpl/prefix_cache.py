@@ -66,13 +66,12 @@ class PrefixCache:
         # A window short of the document's end, so that even the shortest question's window lies after the entry.
         boundaries = [max(end - settings.lookahead, 0) // settings.chunk * settings.chunk for end in ends]
 
-        reused = stored = self._restore_longest(sequence, ids[: boundaries[-1]])
+        reused = self._restore_longest(sequence, ids[: boundaries[-1]])
         for boundary in boundaries:
             if boundary > len(context):
                 context.feed(ids[len(context) : boundary], progress=progress)
-                if not stored or boundary - stored > settings.chunk:  # one more chunk is quicker to read than to store
+                if not reused or boundary - reused > settings.chunk:  # one more chunk is quicker to read than to store
                     self._store(sequence)
-                    stored = boundary
         return reused
 
     def _restore_longest(self, sequence: Sequence, ids: list[int]) -> int:
