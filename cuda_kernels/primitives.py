@@ -18,7 +18,7 @@ address = address_function(SimulatedAddress)  # of a contiguous array
 def load_words(count: int, once: bool = False) -> DeviceFunction:
     """address -> a tuple of 1, 2 or 4 words, in one load. The address must be a multiple of the load's size.
 
-    What is read just `once` skips the L1 cache.
+    What is read just `once` skips the L1 cache, and brings its neighbours to the L2 cache; sm_80 and later.
     """
     hints = ".L1::no_allocate.L2::256B" if once else ""
     vector = f".v{count}" if count > 1 else ""

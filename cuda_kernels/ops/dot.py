@@ -18,7 +18,7 @@ from cuda_kernels.primitives import (
     unpack_halves,
 )
 from cuda_kernels.reductions import warp_sum
-from cuda_kernels.runtime import allows_wide_loads, ceil_div, threads_for
+from cuda_kernels.runtime import allows_wide_loads, backend, ceil_div, threads_for
 from refimpl.ops.types import Array
 
 PIECE = 8  # 16-bit weights in a 16-byte load
@@ -36,7 +36,8 @@ class DotPlan(NamedTuple):
 
 def plan_dot(x: Array, *weights: Array) -> DotPlan:
     """How to multiply x [..., in] by weights [..., in] of one type."""
-    wide = weights[0].itemsize == 2 and all(map(allows_wide_loads, (x, *weights)))
+    aligned = all(map(allows_wide_loads, (x, *weights)))
+    wide = aligned and weights[0].itemsize == 2 and backend().capability >= (8, 0)
     per_thread = AHEAD * PIECE if wide else AHEAD
     return DotPlan(weights[0].dtype.name, wide, threads_for(ceil_div(x.shape[-1], per_thread), most=MOST_WARPS * WARP))
 

@@ -1,4 +1,4 @@
-"""The cases again, as a dry run: each launch is compiled to PTX for a card that need not be there.
+"""The cases again, as a dry run: each launch is compiled to PTX, and assembled, for a card that need not be there.
 
 The simulator checks no types, so only this shows that a kernel is one that a GPU can run.
 """
@@ -16,7 +16,7 @@ if find_spec("numba_cuda") is None:
 
 from cuda_kernels import ops, runtime
 from cuda_kernels.backends import compiler
-from cuda_kernels.backends.compiler import Variant, compile_ptx, kind_of
+from cuda_kernels.backends.compiler import Variant, assemble, compile_ptx, kind_of
 from cuda_kernels.ops.activations import make_gate_kernel
 from cuda_kernels.random_weights import random_weights
 
@@ -24,7 +24,12 @@ TURING, AMPERE, HOPPER = (7, 5), (8, 6), (9, 0)
 EXACT_TRIGONOMETRY = {"rope_kernel", "random_kernel"}  # reducing a huge angle takes a local table and float64
 FIRST_OF_EACH_OP = list({CASES[name].op: name for name in reversed(names(QUICK))}.values())
 
-compile_once = cache(compile_ptx)
+
+@cache
+def compile_once(variant):
+    ptx = compile_ptx(variant)
+    assemble(ptx, variant.capability)  # only the assembler knows which instructions a card has
+    return ptx
 
 
 class DryRun:
@@ -66,9 +71,16 @@ def assert_compiles_well(variants):
             assert not re.search(r"\.local", ptx), f"an array of {name} has left the registers"
 
 
-@pytest.mark.parametrize("name", [*FIRST_OF_EACH_OP, "linear-bf16-3x5x37", "attend-q8_0-6-2-64-decode"])
+@pytest.mark.parametrize(
+    "name", [*FIRST_OF_EACH_OP, "linear-bf16-1x3x1096", "linear-bf16-3x5x37", "attend-q8_0-6-2-64-decode"]
+)
 def test_each_kernel_compiles(name):
     assert_compiles_well(launches_of(name, AMPERE))
+
+
+@pytest.mark.parametrize("name", ["linear-bf16-1x3x1096", "attend-f16-6-2-64-decode"])
+def test_the_oldest_card_gets_kernels_that_it_can_run(name):
+    assert_compiles_well(launches_of(name, TURING))
 
 
 def test_random_weights_compile():

@@ -37,7 +37,7 @@ from cuda_kernels.ops.attention.problem import (
     split_count,
     visible_span,
 )
-from cuda_kernels.ops.attention.tiles import QUERIES, TILE, WIDEST, Place, Tile, quad_and_member, tile_code
+from cuda_kernels.ops.attention.tiles import QUERIES, TILE, WIDEST, Tile, quad_and_member, tile_code
 from cuda_kernels.primitives import fast_exp, pack_halves
 from cuda_kernels.reductions import quad_sum
 from cuda_kernels.runtime import allows_wide_loads, backend, ceil_div, launch
@@ -91,18 +91,14 @@ def make_tensor_core_kernel(kv: str, size: int, chunk: int, group: int, teams: i
             queries[mate * own_pairs + turn, 4 * quad + member] = pairs[turn]
 
     @device_function
-    def locate(problem: Problem, tile: int) -> tuple[Place, int]:
-        """Where a tile of the table lies in the pool, and the position at which its chunk starts."""
-        block, start = look_up(problem.table, tile // tiles_per_chunk)
-        return (block, block_index()[1] // slices, tile % tiles_per_chunk * TILE), start
-
-    @device_function
     def sweep(problem: Problem, first_query: int, mate: int, queries: Array, mixed: Array) -> tuple[float, float]:
         """Walk the table, taking this warp's share of the tiles. Return the top and total of query `quad`."""
         (quad, _), (_, head_slice, split) = quad_and_member(), block_index()
-        first_dim = head_slice % slices * width
-        tile, stride = split * mates + mate, uint32(cuda.gridDim.z) * mates
-        place, start = locate(problem, tile)
+        kv_head, part = divmod(head_slice, slices)
+        tile, stride = split * mates + mate, int(uint32(cuda.gridDim.z)) * mates
+        # Entries are read two rounds early, so that no load of a key waits for the table.
+        block, start = look_up(problem.table, tile // tiles_per_chunk)
+        next_block, next_start = look_up(problem.table, (tile + stride) // tiles_per_chunk)
         oldest, newest = visible_span(problem, query_at(problem, first_query + quad)[0])
         team_oldest, _ = visible_span(problem, query_at(problem, first_query)[0])
         _, team_newest = visible_span(problem, query_at(problem, first_query + QUERIES - 1)[0])
@@ -110,15 +106,18 @@ def make_tensor_core_kernel(kv: str, size: int, chunk: int, group: int, teams: i
         cuda.syncthreads()
 
         top, total = LOWEST, ZERO
-        while 0 <= place[0] < len(problem.keys.codes):
-            tile += stride
-            following, following_start = locate(problem, tile)  # a round early, to hide the wait
-            position, last = int(start) + place[2], min(TILE, chunk - place[2]) - 1
+        while 0 <= block < len(problem.keys.codes):
+            later_entry = look_up(problem.table, (tile + 2 * stride) // tiles_per_chunk)
+            row = tile % tiles_per_chunk * TILE
+            position, last = int(start) + row, min(TILE, chunk - row) - 1
             filled = max(team_oldest - position, 0), min(team_newest - position, last)
+            tile += stride
             if filled[0] <= filled[1]:
-                current = Tile(place, filled, (oldest - position, min(newest - position, last)))
-                top, total = absorb(problem, queries, current, following, first_dim, top, total, mixed)
-            place, start = following, following_start
+                current = Tile((block, kv_head, row), filled, (oldest - position, min(newest - position, last)))
+                following = next_block, kv_head, tile % tiles_per_chunk * TILE
+                top, total = absorb(problem, queries, current, following, part * width, top, total, mixed)
+            block, start = next_block, next_start
+            next_block, next_start = later_entry
         return top, quad_sum(total)
 
     @device_function
