@@ -37,6 +37,8 @@ def token_importance(sequence: Sequence) -> np.ndarray:
     """The most attention that any head pays to each token, averaged over the last queries and smoothed: [S]."""
     recent = min(QUERIES, sequence.settings.lookahead, len(sequence.tokens))
     strongest = np.max([layer.max(axis=0) for layer in attention_map(sequence, recent, rope=False)], axis=0)  # [W, S]
+    if not np.isfinite(strongest).all():  # scores of NaN would quietly amount to `lru`
+        raise KVFlashError(f"the attention of the drafter {sequence.model.name} is not finite; try the KV format f32")
     smooth = _moving_mean(strongest.mean(axis=0, dtype=np.float64))
     return (smooth - smooth.mean()) / max(smooth.std(), 1e-12)
 

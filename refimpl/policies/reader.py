@@ -1,9 +1,8 @@
 """A drafter's own reading of a text, kept up to date as the text grows or is cut back."""
 
-import os
-
 from refimpl.errors import KVFlashError
 from refimpl.models.model import Model
+from refimpl.models.tokenizer import shared_length
 from refimpl.paging.settings import Settings
 from refimpl.paging.tensor_file import Tensors
 from refimpl.sequence import START, Sequence
@@ -32,7 +31,7 @@ class Reader:
             )
         sequence.check_room(len(ids))
         settled = max(len(ids) - QUERIES, 0)  # a tokenizer may yet change its mind about the last few
-        self._go_back(min(settled, len(os.path.commonprefix([sequence.tokens, ids]))))
+        self._go_back(min(settled, shared_length(sequence.tokens, ids)))
 
         wanted = {count * chunk for count in thinning_back_from(settled // chunk)}
         for _ in sequence.feed(ids[len(sequence.tokens) :]):

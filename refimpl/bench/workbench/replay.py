@@ -31,6 +31,7 @@ GROUPS = {"questions": ("fact", "decoy"), "copy probes": ("copy",), "plain prose
 LEGEND = """\
 attention kept: the share of all attention, over layers, heads and the next tokens, that falls on resident chunks.
 of best: on the chunks that the policy chose, against the best choice of as many; 95% bootstrap interval.
+Few heads retrieve, so a policy can keep less attention than lru and yet hold the answer: read both columns.
 The keys come from a full cache. Replay cannot see how eviction changes later keys, or whether an answer is right."""
 
 

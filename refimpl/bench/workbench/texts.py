@@ -1,7 +1,6 @@
 """A text to test on: real prose with things planted in it, and the trials that ask for them at its end."""
 
 import argparse
-import os
 import random
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 from refimpl.bench.facts import KINDS, MORE_KINDS, Fact, draw_facts, draw_lookalikes
 from refimpl.errors import KVFlashError, whole_number
 from refimpl.models.model import Model
-from refimpl.models.tokenizer import UNFINISHED
+from refimpl.models.tokenizer import UNFINISHED, shared_length
 from refimpl.paging.settings import LOOKAHEAD, Settings
 
 COPY_GIVEN, COPY_SCORED = 32, 16  # tokens of a copy probe
@@ -84,7 +83,7 @@ class Planter:
         elif self.tokenizer.chat_template is None:
             raise KVFlashError(f"{model.name} has no chat template to ask a question in; use --facts 0 --decoys 0")
         else:
-            self.opening = list(os.path.commonprefix([self._turn("A"), self._turn("B")]))
+            self.opening = self._turn("A")[: shared_length(self._turn("A"), self._turn("B"))]
 
     def text(self, length: int, seed: int) -> Text:
         """Exactly `length` tokens. The seed chooses the stretch of filler, what is planted, and where."""
@@ -134,7 +133,7 @@ class Planter:
     def _fact(self, task: str, fact: Fact) -> tuple[list[int], Trial]:
         encode = self.tokenizer.encode
         plant = encode(f" {fact.sentence}")
-        answer = range(len(os.path.commonprefix([plant, encode(f" {fact.opening}")])), len(plant) - 1)
+        answer = range(shared_length(plant, encode(f" {fact.opening}")), len(plant) - 1)
         prompt = encode("\n\n") + self._turn(fact.question)[len(self.opening) :] + encode(fact.opening)
         return plant, Trial(task, prompt, plant[answer.start : answer.stop], answer, fact)
 
