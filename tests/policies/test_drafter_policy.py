@@ -14,6 +14,12 @@ from refimpl.policies.reader import thinning_back_from
 POOL = {"pool": 28, "chunk": 4, "tail": 2, "tau": 5}
 
 
+@pytest.fixture(scope="module", params=["llama", "gemma4_shared", "qwen3_5"])
+def small(request, device):
+    """A drafter with each kind of memory: the pool alone, rings, and recurrent state."""
+    return tiny_model(request.param, device)
+
+
 def drafted(target, drafter, **settings):
     return Context(target, policy="drafter", drafter=drafter, **POOL | settings)
 
@@ -27,22 +33,22 @@ def counting(model):
 
 @settings(max_examples=2)
 @given(pools_and_scripts())
-def test_resume_with_each_family_as_the_drafter(llama, model, tmp_path, case):
+def test_resume(llama, small, tmp_path, case):
     pool, script = case
-    unbroken, saved = drafted(llama, model, **pool), drafted(llama, model, **pool)
+    unbroken, saved = drafted(llama, small, **pool), drafted(llama, small, **pool)
     for context in (unbroken, saved):
         play(context, script)
     saved.save(tmp_path / "snapshot")
-    loaded, more = Context.load(tmp_path / "snapshot", llama, drafter=model), [Generate(12), Feed(9, 1, True)]
+    loaded, more = Context.load(tmp_path / "snapshot", llama, drafter=small), [Generate(12), Feed(9, 1, True)]
     expected = play(unbroken, more)
     for context in (loaded, saved):  # saving must not disturb the saver either
         assert_same_bits(play(context, more), expected)
         assert ledger(context) == ledger(unbroken) and context.stats.reselects
 
 
-def test_scores_depend_on_the_text_alone(llama, model):
+def test_scores_depend_on_the_text_alone(llama, small):
     """Not on how it arrived, nor on what was read and taken back on the way."""
-    ids, direct, winding = random_ids(150), drafted(llama, model), drafted(llama, model)
+    ids, direct, winding = random_ids(150), drafted(llama, small), drafted(llama, small)
     direct.feed(ids, lookahead=True)
     for start, stop, detour in [(0, 41, 50), (41, 90, 3), (90, 91, 19), (91, 142, 9)]:
         winding.feed(ids[start:stop], lookahead=True)
