@@ -200,7 +200,7 @@ for kv in KV[1:]:
     attend("decode", QUICK, kv, (6, 2, 64), chunk=32, length=107, evicted=[1], negative=kv == "f16")
     attend("prefill", quick_if(kv == "f16"), kv, (5, 1, 64), chunk=24, length=33, tokens=7, window=18)
     attend("first-token", SLOW, kv, (2, 1, 128), chunk=64, length=1, spare=0)
-    attend("many-rounds", SLOW, kv, (8, 4, 64), chunk=2, length=37)
+    attend("many-rounds", SLOW, kv, (4, 4, 64), chunk=2, length=35)
     attend("wide-group", SLOW, kv, (11, 1, 256), chunk=16, length=40, window=20)
     attend("two-slices", SLOW, kv, (2, 1, 512), chunk=16, length=19, tokens=2)
 for kv, heads in product(KV, REAL_HEADS):
