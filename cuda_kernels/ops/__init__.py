@@ -15,6 +15,7 @@ from cuda_kernels.ops.norms import rms_norm
 from cuda_kernels.ops.rope import rope
 from cuda_kernels.ops.rows import get_rows, set_rows
 from cuda_kernels.ops.scoring import key_means, qk_scores, scan_chunks
+from cuda_kernels.ops.tree import tree_attend, tree_conv, tree_delta_rule
 
 __all__ = [
     "attend",
@@ -34,4 +35,7 @@ __all__ = [
     "scan_chunks",
     "set_rows",
     "soft_cap",
+    "tree_attend",
+    "tree_conv",
+    "tree_delta_rule",
 ]

@@ -1,6 +1,7 @@
 """Gated DeltaNet: a short convolution and a recurrent memory."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 from cuda_kernels.checks import expect, expect_groups, expect_head_size, require
@@ -8,6 +9,7 @@ from cuda_kernels.dialect import (
     ONE,
     WARP,
     ZERO,
+    DeviceFunction,
     Kernel,
     block_index,
     cuda,
@@ -91,17 +93,24 @@ def delta_steps_kernel(q: Array, k: Array, a: Array, b: Array, a_log: Array, dt_
         steps.decay[token, head], steps.strength[token, head] = decay, strength
 
 
-@specialised
-def make_delta_rule_kernel(key_size: int) -> Kernel:
+@device_function
+def my_column(value_size: int) -> tuple[int, bool]:
+    """The column that this lane works on, and whether it is real. Spare lanes must stay: the shuffles need all 32."""
+    column = block_index()[0] * COLUMNS + thread_index() // QUAD
+    return (column, True) if column < value_size else (0, False)
+
+
+@cache
+def make_column_functions(key_size: int) -> tuple[int, DeviceFunction, DeviceFunction]:
     """A column of a head's memory [Dk, Dv] never meets the other columns. So four lanes take one, every fourth row
-    each, and hold it in registers from the first token to the last.
+    each, and hold it in registers from the first token to the last. Returns a lane's share, `load_share` and `advance`.
     """
     share = ceil_div(key_size, QUAD)
 
     @device_function
-    def load_share(vector: Array, member: int, mine: Array) -> None:
+    def load_share(vector: Array, mine: Array) -> None:
         for index in range(share):
-            row = index * QUAD + member
+            row = index * QUAD + thread_index() % QUAD
             mine[index] = vector[row] if row < key_size else ZERO
 
     @device_function
@@ -111,24 +120,33 @@ def make_delta_rule_kernel(key_size: int) -> Kernel:
             total += left[index] * right[index]
         return quad_sum(total)
 
+    @device_function
+    def advance(memory: Array, steps: Steps, token: int, head: int, value: float) -> float:
+        """Take the column through one token, and return what that token's query reads from it."""
+        key, query = cuda.local.array(share, float32), cuda.local.array(share, float32)
+        load_share(steps.k[token, head], key)
+        load_share(steps.q[token, head], query)
+        decay, strength = steps.decay[token, head], steps.strength[token, head]
+        correction = strength * (value - decay * dot(key, memory))
+        for index in range(share):
+            memory[index] = decay * memory[index] + key[index] * correction
+        return dot(query, memory)
+
+    return share, load_share, advance
+
+
+@specialised
+def make_delta_rule_kernel(key_size: int) -> Kernel:
+    share, load_share, advance = make_column_functions(key_size)
+
     @cuda.jit
     def delta_rule_kernel(steps: Steps, v: Array, state: Array, new_state: Array, out: Array) -> None:
-        tokens, _, value_size = v.shape
-        (part, head, _), (quad, member) = block_index(), divmod(thread_index(), QUAD)
-        is_real = part * COLUMNS + quad < value_size
-        column = part * COLUMNS + quad if is_real else 0  # spare lanes must stay, as the shuffles need all 32
-
+        head, member = block_index()[1], thread_index() % QUAD
+        column, is_real = my_column(v.shape[2])
         memory = cuda.local.array(share, float32)
-        key, query = cuda.local.array(share, float32), cuda.local.array(share, float32)
-        load_share(state[head, :, column], member, memory)
-        for token in range(tokens):
-            load_share(steps.k[token, head], member, key)
-            load_share(steps.q[token, head], member, query)
-            decay, strength, value = steps.decay[token, head], steps.strength[token, head], v[token, head, column]
-            correction = strength * (value - decay * dot(key, memory))
-            for index in range(share):
-                memory[index] = decay * memory[index] + key[index] * correction
-            recalled = dot(query, memory)
+        load_share(state[head, :, column], memory)
+        for token in range(len(v)):
+            recalled = advance(memory, steps, token, head, v[token, head, column])
             if is_real and member == 0:
                 out[token, head, column] = recalled
 
@@ -151,6 +169,17 @@ def delta_rule(
     new_state: Array,
 ) -> Array:
     """q and k [T, G, Dk], v [T, H, Dv], a and b [T, H], a_log and dt_bias [H], states [H, Dk, Dv] -> [T, H, Dv]."""
+    steps = prepare_steps(q, k, v, a, b, a_log, dt_bias, state)
+    heads, key_size, value_size = expect("new_state", new_state, state.shape)
+    out, grid = empty(*v.shape), (ceil_div(value_size, COLUMNS), heads)
+    launch(make_delta_rule_kernel(key_size), grid, WARP, steps, v, state, new_state, out)
+    return out
+
+
+def prepare_steps(
+    q: Array, k: Array, v: Array, a: Array, b: Array, a_log: Array, dt_bias: Array, state: Array
+) -> Steps:
+    """Check the delta rule's arguments, and do the part of it that needs no memory."""
     tokens, key_heads, key_size = expect("q", q, (None, None, None))
     expect("k", k, q.shape)
     _, heads, value_size = expect("v", v, (tokens, None, None))
@@ -161,10 +190,7 @@ def delta_rule(
     expect("a_log", a_log, (heads,))
     expect("dt_bias", dt_bias, (heads,))
     expect("state", state, (heads, key_size, value_size))
-    expect("new_state", new_state, state.shape)
 
     steps = Steps(*empty(2, tokens, heads, key_size), *empty(2, tokens, heads))
     launch(delta_steps_kernel, (tokens, heads), WARP, q, k, a, b, a_log, dt_bias, steps)
-    out, grid = empty(tokens, heads, value_size), (ceil_div(value_size, COLUMNS), heads)
-    launch(make_delta_rule_kernel(key_size), grid, WARP, steps, v, state, new_state, out)
-    return out
+    return steps

@@ -40,4 +40,7 @@ __all__ = [
     "scan_chunks",
     "set_rows",
     "soft_cap",
+    "tree_attend",
+    "tree_conv",
+    "tree_delta_rule",
 ]

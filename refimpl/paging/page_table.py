@@ -118,9 +118,10 @@ class PageTable:
     def check_room(self, pinned: int) -> None:
         needed = smallest_pool(self.sinks, self.tail, pinned)
         if self.evicts and self.blocks < needed:
+            pins = f", {pinned} pinned" if pinned else ""
             raise KVFlashError(
-                f"a pool of {self.blocks * self.chunk} slots is too small for the sinks, the tail, the head, "
-                f"{f'{pinned} pinned and ' if pinned else 'and '}one chunk to evict; it needs at least {needed * self.chunk}"
+                f"a pool of {self.blocks * self.chunk} slots is too small: the sinks, the tail, the head{pins} "
+                f"and one chunk to evict need at least {needed * self.chunk}"
             )
 
     def copy(self) -> "PageTable":

@@ -9,6 +9,8 @@ import numpy as np
 from kernel_inputs import attention, awkward_rows, frequencies, full_rows, ints, normal, poisoned_rows, strided
 from ml_dtypes import bfloat16
 
+from refimpl.token_tree import TokenTree
+
 # The largest error allowed in any element, as a fraction of the largest expected value.
 SAME_BYTES = 0
 FLOAT32 = 1e-5  # float32 arithmetic in another order
@@ -209,3 +211,58 @@ for kv, heads in product(KV, REAL_HEADS):
 for kv, heads in product(["f16", "q8_0"], [(16, 8, 256), (64, 8, 128)]):
     attend("real-window", LARGE, kv, heads, chunk=64, length=1500, window=1024, negative=True)
     attend("real-window-prefill", LARGE, kv, heads, chunk=64, length=1070, tokens=46, window=512)
+
+
+def random_paths(rng, nodes):
+    parents = [-1, *(int(rng.integers(max(node - 3, 0), node)) for node in range(1, nodes))]
+    return TokenTree([0] * nodes, parents).paths()
+
+
+def tree_attend(rng, kv, heads, nodes, chunk, length, window=None):
+    """The root comes after `length` tokens, so its own slot and those after it hold NaN."""
+    _, keys, values, table, _, scale, _ = attention(rng, kv, heads, chunk, length, window=window, evicted=[1])
+    scratch = [full_rows(rng, kv, 1, heads[1], nodes + 1, heads[2]) for _ in range(2)]
+    paths = random_paths(rng, nodes)
+    positions = (length + (paths >= 0).sum(axis=1) - 1).astype(np.int32)
+    return (
+        strided(rng, nodes, heads[0], heads[2], deviation=2),
+        keys,
+        values,
+        table,
+        *scratch,
+        paths,
+        positions,
+        scale,
+        window,
+    )
+
+
+def tree_conv(rng, **shape):
+    return *causal_conv(rng, **shape)[:-1], random_paths(rng, shape["tokens"])
+
+
+def tree_delta_rule(rng, **shape):
+    return *delta_rule(rng, **shape)[:-1], random_paths(rng, shape["tokens"])
+
+
+for kv in KV:
+    small = {"kv": kv, "heads": (2, 1, 32), "nodes": 5, "chunk": 4, "length": 13}
+    add("tree_attend", kv, tree_attend, FLOAT32, quick_if(kv == "q8_0"), **small)
+    add(
+        "tree_attend",
+        f"{kv}-real",
+        tree_attend,
+        FLOAT32,
+        LARGE,
+        kv=kv,
+        heads=(24, 4, 256),
+        nodes=23,
+        chunk=64,
+        length=999,
+    )
+add("tree_attend", "window", tree_attend, kv="f32", heads=(2, 2, 8), nodes=6, chunk=4, length=13, window=2)
+add("tree_conv", "small", tree_conv, tokens=7, channels=9, taps=4)
+add("tree_conv", "real", tree_conv, FLOAT32, LARGE, tokens=23, channels=10240, taps=4)
+add("tree_delta_rule", "odd", tree_delta_rule, tokens=4, key_heads=1, heads=2, key_size=6, value_size=5)
+real = {"tokens": 23, "key_heads": 16, "heads": 48, "key_size": 128, "value_size": 128}
+add("tree_delta_rule", "real", tree_delta_rule, FLOAT32, LARGE, **real)

@@ -26,6 +26,14 @@ def attend(
     window: int | None = None,
 ) -> Array:
     """Queries [T, H, D] at consecutive positions [T] read the table's chunks -> [T, H, D]."""
+    problem = checked_problem(q, keys, values, table, positions, scale, window)
+    method = tensor_cores if tensor_cores.serves(problem, keys.format) else portable
+    return combine(method.attend_in_splits(problem, keys.format))
+
+
+def checked_problem(
+    q: Array, keys: Rows, values: Rows, table: BlockTable, positions: Array, scale: float, window: int | None
+) -> Problem:
     _, kv_heads, _, size = shape = expect_rows("keys", keys)
     alike = expect_rows("values", values) == shape and values.format == keys.format
     require(alike, "keys and values must have the same format and shape")
@@ -36,6 +44,4 @@ def attend(
     expect("positions", positions, (tokens,), INT32)
     reach = NO_WINDOW if window is None else min(whole_number("window", window, 1), NO_WINDOW)
 
-    problem = Problem(q, stored(keys), stored(values), table, positions, float(scale), reach)
-    method = tensor_cores if tensor_cores.serves(problem, keys.format) else portable
-    return combine(method.attend_in_splits(problem, keys.format))
+    return Problem(q, stored(keys), stored(values), table, positions, float(scale), reach)

@@ -5,12 +5,14 @@ shrinks to match. So the scores are never stored, and memory does not grow with 
 """
 
 import math
+from functools import cache
 
 from cuda_kernels.checks import MAX_HEAD_SIZE
 from cuda_kernels.dialect import (
     LOWEST,
     WARP,
     ZERO,
+    DeviceFunction,
     Kernel,
     block_index,
     cuda,
@@ -36,8 +38,8 @@ WARPS_PER_MULTIPROCESSOR = 16  # enough that some can work while others wait for
 MOST_SPLITS = 32
 
 
-@specialised
-def make_portable_kernel(kv: str) -> Kernel:
+@cache
+def make_absorb(kv: str) -> DeviceFunction:
     read = READERS[kv]
 
     @device_function
@@ -73,6 +75,23 @@ def make_portable_kernel(kv: str) -> Kernel:
             mixed[dim] = weighted
         return top, total
 
+    return absorb
+
+
+@device_function
+def hand_in(partials: Partials, top: float, total: float, mixed: Array) -> None:
+    """Write this warp's split."""
+    (token, head, split), lane = block_index(), thread_index()
+    for dim in range(lane, partials.mixed.shape[3], WARP):
+        partials.mixed[token, head, split, dim] = ZERO if total == ZERO else mixed[dim] / total
+    if lane == 0:
+        partials.log_mass[token, head, split] = log_mass_of(top, total)
+
+
+@specialised
+def make_portable_kernel(kv: str) -> Kernel:
+    absorb = make_absorb(kv)
+
     @cuda.jit
     def portable_attention_kernel(problem: Problem, partials: Partials) -> None:
         mixed = cuda.shared.array(MAX_HEAD_SIZE, float32)
@@ -93,19 +112,18 @@ def make_portable_kernel(kv: str) -> Kernel:
             first, stop = max(oldest - int(start), 0), min(newest - int(start) + 1, chunk)
             for row in range(first, stop, WARP):
                 top, total = absorb(problem, query, (block, kv_head, row), min(WARP, stop - row), top, total, mixed)
-
-        for dim in range(lane, size, WARP):
-            partials.mixed[token, head, split, dim] = ZERO if total == ZERO else mixed[dim] / total
-        if lane == 0:
-            partials.log_mass[token, head, split] = log_mass_of(top, total)
+        hand_in(partials, top, total, mixed)
 
     return portable_attention_kernel
 
 
-def attend_in_splits(problem: Problem, kv: str) -> Partials:
+def splits_for(problem: Problem) -> int:
     tokens, heads, _ = problem.q.shape
-    room = WARPS_PER_MULTIPROCESSOR * backend().multiprocessors
-    splits = split_count(room, tokens * heads, MOST_SPLITS)
+    return split_count(WARPS_PER_MULTIPROCESSOR * backend().multiprocessors, tokens * heads, MOST_SPLITS)
+
+
+def attend_in_splits(problem: Problem, kv: str) -> Partials:
+    (tokens, heads, _), splits = problem.q.shape, splits_for(problem)
     partials = empty_partials(problem, splits)
     launch(make_portable_kernel(kv), (tokens, heads, splits), WARP, problem, partials)
     return partials
