@@ -13,7 +13,6 @@ from refimpl.memory import format_bytes, total_host_memory
 from refimpl.models.model import Model
 from refimpl.ops.types import Array
 from refimpl.paging.cache import ModelCache, Watcher
-from refimpl.paging.guesses import Verified
 from refimpl.paging.page_table import PageTable
 from refimpl.paging.recent import NO_TAPS, Recent, Taps
 from refimpl.paging.settings import Settings
@@ -86,7 +85,6 @@ class Sequence:
         self.pager = self.cache.pager
         self._decode = model.device.replayable(partial(_forward, model, self.cache))
         self._verifier = Verifier(model, self.cache, tree_nodes)
-        self._verified: Verified | None = None
         self.tokens: list[int] = []
         self.logits: np.ndarray | None = None  # for the next token: [V]
 
@@ -97,7 +95,8 @@ class Sequence:
     def reset(self) -> None:
         with uninterrupted():
             self.cache.reset()
-            self.tokens, self.logits, self._verified = [], None, None
+            self._verifier.forget()
+            self.tokens, self.logits = [], None
 
     def next_logits(self) -> np.ndarray:
         if self.logits is None:
@@ -149,28 +148,21 @@ class Sequence:
         """
         with self._whole_or_not_at_all():
             self.pager.append(1)
-            verified = self._verifier.run(len(self.tokens), tree)
-            logits = verified.logits_after(0)
-            with uninterrupted():
-                self.tokens.append(tree.tokens[0])
-                self.logits, self._verified = logits, verified
+            self._verifier.run(len(self.tokens), tree)
+            self._keep(0, tree.tokens[0])
 
     def accept(self, token: int) -> bool:
         """If the last `verify` guessed this token, add it with no further pass. If not, drop the other guesses."""
-        if self._verified is None or (node := self._verified.node_for(token)) is None:
+        node = self._verifier.node_for(token)
+        if node is None:
             self.drop_guesses()
-            return False
-        logits = self._verified.logits_after(node)
-        with uninterrupted():
-            self._verified.extend(node)
-            self.pager.append(1)
-            self.tokens.append(token)
-            self.logits = logits
-        return True
+        else:
+            self._keep(node, token)
+        return node is not None
 
     def drop_guesses(self) -> None:
         self._settle()
-        self._verified = None
+        self._verifier.forget()
 
     def mark(self, far: bool = True) -> Mark:
         """A point to rewind to. No chunk is copied: rows before the mark never change, and later ones get hidden.
@@ -189,7 +181,8 @@ class Sequence:
             self.pager.rewind(mark.length, mark.resident, mark.scores)
             self._write_buffers(mark.buffers)
             del self.tokens[mark.length :]
-            self.logits, self._verified = mark.logits, None
+            self._verifier.forget()
+            self.logits = mark.logits
 
     @contextmanager
     def tentatively(self) -> Iterator[None]:
@@ -232,15 +225,22 @@ class Sequence:
             if self.table.length > len(self.tokens):
                 self.pager.rewind(length, self.table.resident() if resident is None else resident, self.table.scores)
 
+    def _keep(self, node: int, token: int) -> None:
+        logits = self._verifier.logits_after(node)
+        with uninterrupted():
+            self._verifier.accept(node)
+            self.tokens.append(token)
+            self.pager.append(len(self.tokens) - self.table.length)  # the root has its place already
+            self.logits = logits
+
     def _latest(self, ring: Recent, count: int) -> Array:
         self._settle()
         return ring.read(np.arange(max(len(self.tokens) - count, 0), len(self.tokens)))
 
     def _settle(self) -> None:
         """Accepted guesses reach the cache late, so whatever reads the cache calls this first."""
-        if self._verified is not None:
-            with uninterrupted():
-                self._verified.settle()
+        with uninterrupted():
+            self._verifier.settle()
 
     def _write_buffers(self, copies: dict[str, np.ndarray]) -> None:
         for name, copy in copies.items():

@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _row(timing: Timing) -> list[str]:
     times = ["-" if time is None else f"{time:,.1f}" for time in [timing.ours, *timing.sdpa.values()]]
-    return [timing.heads, f"{timing.keys:,}", f"{timing.error:.0e}", *times, f"{timing.ratio:.2f}"]
+    return [timing.heads, f"{timing.keys:,}", f"{timing.error:.0e}", *times, f"{timing.ratio:.3f}"]
 
 
 def _parse_heads(text: str) -> Heads:

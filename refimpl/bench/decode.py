@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import json
 import time
+import warnings
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -76,8 +77,11 @@ def _time_kvflash(args: argparse.Namespace) -> tuple[Timing, list[int], dict[str
 
 def _time_transformers(args: argparse.Namespace, ids: list[int]) -> tuple[Timing, int]:
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, logging
 
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    warnings.simplefilter("ignore", FutureWarning)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, trust_remote_code=False)
     with torch.inference_mode():
         started = time.perf_counter()

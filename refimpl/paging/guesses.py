@@ -24,6 +24,11 @@ class Call(NamedTuple):
     weights: tuple[Array, ...] = ()
 
 
+def repeat_calls(calls: list[Call], rows: slice | Array) -> None:
+    for call in calls:
+        call.method(call.layer, *(x[rows] for x in call.per_token), *call.weights)
+
+
 class ChainCache:
     """A chain's rows go to their own slots, where the position rule hides any that are rejected.
 
@@ -103,36 +108,3 @@ class TreeCache:
     def leave_layer(self, layer: int, hidden: Array) -> None:
         if layer in self._cache.taps.layers:
             self.calls.append(Call(self._cache.leave_layer, layer, (hidden,)))
-
-
-class Verified:
-    """A tree that has been run, and the path through it that has been accepted so far."""
-
-    def __init__(self, cache: ModelCache, start: int, tree: TokenTree, logits: Array, calls: list[Call]) -> None:
-        self._cache, self._start, self._tree, self._logits, self._calls = cache, start, tree, logits, calls
-        self._path = [0]  # the root is certain
-        self._settled = 0  # nodes of the path that the cache reflects
-
-    def node_for(self, token: int) -> int | None:
-        """The node that continues the path with this token, if it was guessed."""
-        return self._tree.child(self._path[-1], token)
-
-    def logits_after(self, node: int) -> np.ndarray:
-        """[V]. Only accepted rows ever cross to the host."""
-        return self._cache.device.download(self._logits[node])
-
-    def extend(self, node: int) -> None:
-        self._path.append(node)
-
-    def settle(self) -> None:
-        """Bring the cache up to the end of the path. It is put off until needed, so that a round does it once."""
-        nodes = self._path[self._settled :]
-        if not nodes:
-            return
-        if self._calls and len(nodes) < len(self._tree.tokens):  # a chain that is accepted whole has done it all
-            self._cache.show_batch(self._start + self._settled, [self._tree.tokens[node] for node in nodes])
-            rows = slice(nodes[0], nodes[-1] + 1) if self._tree.is_chain else self._cache.device.upload(np.array(nodes))
-            for call in self._calls:
-                call.method(call.layer, *(x[rows] for x in call.per_token), *call.weights)
-        self._cache.recurrent.commit()
-        self._settled = len(self._path)

@@ -27,12 +27,15 @@ class Pager:
         self.staging = Pool(device, STAGING_CHUNKS, layers, heads, settings.chunk, settings.format, keys_only=True)
         self.host = HostStore(device, self.pool.block_bytes)
         self.resident = DeviceTable(device, settings.blocks, settings.chunk)
-        self.reset()
+        self.table = self._empty_table()
+        self.event_counts: Counter[str] = Counter()
 
     def reset(self) -> None:
+        for block in self.table.block_of.values():
+            self.pool.memory[block].fill(0)  # or a later snapshot could carry rows of the forgotten text
         self.table = self._empty_table()
         self.host.held.clear()
-        self.event_counts: Counter[str] = Counter()
+        self.event_counts.clear()
 
     def check_room(self, length: int) -> None:
         """Refuse, before any work, a text whose evicted chunks the host could not hold."""
