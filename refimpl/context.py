@@ -11,7 +11,7 @@ from refimpl.decoding.sampling import Sampler
 from refimpl.decoding.speculator import Speculator
 from refimpl.errors import KVFlashError, token_ids, whole_number
 from refimpl.interrupts import uninterrupted
-from refimpl.models.model import Model
+from refimpl.models.model import Model, checked_model
 from refimpl.ops.types import Array
 from refimpl.paging.snapshot import FilePath, Snapshot, open_snapshot, write_snapshot
 from refimpl.paging.tensor_file import nest, unnest
@@ -242,12 +242,16 @@ class Context:
         A built-in policy is restored by name. A custom one, a drafter and a proposer must be given again, and
         get their saved state back. One of another class than the saved one takes over with no state.
         """
-        with open_snapshot(path, model.fingerprint) as snapshot:
+        with open_snapshot(path, checked_model(model).fingerprint) as snapshot:
             saved, tensors = DEFAULT_DETAILS | snapshot.details, snapshot.tensors
             if policy is None and saved["policy"] not in BUILT_IN:
-                raise KVFlashError(f"it was saved with the custom policy {saved['policy']}; pass one as policy=")
+                raise KVFlashError(
+                    f"it was saved with the custom policy {saved['policy']}; give it (policy= or --policy)"
+                )
             if proposer is None and saved["proposer"]:
-                raise KVFlashError(f"it was saved with the proposer {saved['proposer']}; pass one as proposer=")
+                raise KVFlashError(
+                    f"it was saved with the proposer {saved['proposer']}; give it (proposer=, --speculate)"
+                )
             others = {"drafter": drafter, "proposer": proposer, "gate": saved["gate"], "tree": saved["tree"]}
             policy = saved["policy"] if policy is None else policy
             context = cls(model, policy=policy, **asdict(snapshot.settings), **others)

@@ -1,6 +1,8 @@
 """A chat over one context, which reads only what each turn adds."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any, NamedTuple
 
 from refimpl.context import Context
@@ -50,7 +52,7 @@ class Conversation:
         if len(context) and not saved:
             raise KVFlashError("this snapshot holds a text but no conversation; load it with Context.load")
         saved = saved or {"messages": [{"role": "system", "content": system}] if system else [], "document": document}
-        self.messages: list[dict[str, str]] = saved["messages"]
+        self.messages: list[dict[str, Any]] = saved["messages"]
         self._document: str = saved["document"]  # goes in front of the next question
 
         # A model may spell a word in other tokens than the tokenizer would. So beside the context's own tokens
@@ -82,12 +84,16 @@ class Conversation:
         try:
             yield from self.tokenizer.stream(t for t in self.context.generate(**sampling) if t not in stop_ids)
         finally:
-            reply = self.tokenizer.decode([token for token in self.context.tokens[start:] if token not in stop_ids])
-            self.messages += [user_turn(self._document, self._question), {"role": "assistant", "content": reply}]
+            ids = [token for token in self.context.tokens[start:] if token not in stop_ids]
+            reply: dict[str, Any] = {"role": "assistant", "content": self.tokenizer.decode(ids, special=True)}
+            if control_tokens := self.tokenizer.special_among(ids):  # Gemma's template finds its reasoning by them
+                reply["control_tokens"] = control_tokens
+            self.messages += [user_turn(self._document, self._question), reply]
             self._document = ""
 
     def save(self, path: FilePath) -> None:
-        if self._marks and self._covered(self.next_opening()) is None:
+        ids = self.next_opening()
+        if self._marks and len(ids) <= self.context.settings.max_ctx and self._covered(ids) is None:
             self.prepare()  # a snapshot holds no mark, so make the template's rewrite now, while it is cheap
         state = {"messages": self.messages, "document": self._document, "spelling": self._held()}
         self.context.notes["conversation"] = state
@@ -125,11 +131,15 @@ class Conversation:
         """How many of the ids spell exactly the text that the context holds; None if no prefix of them does."""
         held = self._held()
         same = shared_length(held, ids)
-        text = self.tokenizer.decode(held[same:], special=True)
-        for end in range(same, min(len(ids), same + len(text.encode())) + 1):  # a token is at least a byte
-            if self.tokenizer.decode(ids[same:end], special=True) == text:
-                return end
-        return None
+        spell = partial(self.tokenizer.decode, special=True)
+        text, whole = spell(held[same:]), spell(ids[same:])
+        if not text:
+            return same
+        if not whole.startswith(text):
+            return None
+        first = bisect_left(range(len(ids) + 1), len(text), lo=same, key=lambda end: len(spell(ids[same:end])))
+        ends = range(first, min(first + 3, len(ids)) + 1)  # the last character may take up to three tokens more
+        return next((end for end in ends if spell(ids[end:]) == whole[len(text) :]), None)
 
     def _held(self) -> list[int]:
         return self._spelling + self.context.tokens[self._spelled :]

@@ -1,7 +1,9 @@
 """The one exception that bad input raises, and the checks that most callers share."""
 
+import os
 from collections.abc import Iterable
 from numbers import Integral
+from pathlib import Path
 
 
 class KVFlashError(Exception):
@@ -17,7 +19,7 @@ def whole_number(name: str, value: object, least: int) -> int:
 
 def token_ids(ids: object, vocab_size: int) -> list[int]:
     """Return `ids` as a list of ints, or refuse the first that is no token."""
-    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable) or getattr(ids, "ndim", 1) == 0:
         raise KVFlashError(f"expected a sequence of token ids, not {type(ids).__name__}; encode text first")
     checked = []
     for index, id_ in enumerate(ids):
@@ -27,3 +29,10 @@ def token_ids(ids: object, vocab_size: int) -> list[int]:
             raise KVFlashError(f"token id {id_} (item {index}) is out of range: the vocabulary is 0..{vocab_size - 1}")
         checked.append(int(id_))
     return checked
+
+
+def user_path(path: object) -> Path:
+    """Return `path` with any leading ~ expanded, or refuse what is no path."""
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise KVFlashError(f"expected a path, not {path!r}")
+    return Path(os.path.expanduser(path))  # unlike pathlib's, this leaves an unknown ~name alone

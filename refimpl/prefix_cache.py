@@ -14,14 +14,14 @@ import numpy as np
 import xxhash
 
 from refimpl.context import Context
-from refimpl.errors import KVFlashError, token_ids, whole_number
+from refimpl.errors import KVFlashError, token_ids, user_path, whole_number
 from refimpl.memory import format_bytes
-from refimpl.paging.sizing import footprint
 from refimpl.paging.snapshot import FilePath, Snapshot, open_snapshot, write_snapshot
 from refimpl.paging.tensor_file import TEMPORARY_SUFFIX
 from refimpl.sequence import Sequence
 
 DEFAULT_CAP = 8 << 30
+FILE_OVERHEAD = 4096  # bytes, more than an entry's header takes
 ENTRY = re.compile(r"(\d+)-[0-9a-f]{32}\.safetensors")  # the prefix's length, and its key
 ABANDONED_AFTER = 3600  # seconds without a write, after which a half-written entry is taken for a dead process's
 
@@ -36,7 +36,7 @@ class PrefixCache:
     """
 
     def __init__(self, folder: FilePath, max_bytes: int = DEFAULT_CAP) -> None:
-        self.folder, self.max_bytes = Path(folder).expanduser(), whole_number("max_bytes", max_bytes, least=1)
+        self.folder, self.max_bytes = user_path(folder), whole_number("max_bytes", max_bytes, least=1)
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
@@ -98,17 +98,16 @@ class PrefixCache:
 
     def _store(self, sequence: Sequence) -> None:
         """The answer matters more than the cache, so a failure here is only a warning."""
-        model = sequence.model
-        cost = footprint(model.layout, sequence.settings)
-        size = len(sequence.tokens) * cost.per_token
+        model, state = sequence.model, sequence.state()
+        size = FILE_OVERHEAD + sum(tensor.nbytes for tensor in state.values())
         if size > self.max_bytes:
             log.warning("not caching a prefix of %s: the cap is %s", format_bytes(size), format_bytes(self.max_bytes))
             return
-        snapshot = Snapshot(model.name, model.fingerprint, sequence.settings, sequence.state(), {})
+        snapshot = Snapshot(model.name, model.fingerprint, sequence.settings, state, {})
         try:
             self._shrink_to(self.max_bytes - size)
             write_snapshot(self._path(sequence, sequence.tokens), snapshot)
-            self._shrink_to(self.max_bytes)
+            self._shrink_to(self.max_bytes)  # another process may have written meanwhile
         except (KVFlashError, OSError) as error:
             log.warning("not caching this prefix: %s", error)
 

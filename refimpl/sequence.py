@@ -10,7 +10,7 @@ import numpy as np
 from refimpl.errors import KVFlashError, token_ids
 from refimpl.interrupts import uninterrupted
 from refimpl.memory import format_bytes, total_host_memory
-from refimpl.models.model import Model
+from refimpl.models.model import Model, checked_model
 from refimpl.ops.types import Array
 from refimpl.paging.cache import ModelCache, Watcher
 from refimpl.paging.page_table import PageTable
@@ -25,8 +25,7 @@ from refimpl.verifier import Verifier
 
 def settings_for(model: Model, pool: int | None, kv: str | None, max_ctx: int | None, **others: Any) -> Settings:
     """Settings that suit this model. None for `kv` or `max_ctx` takes the device's or the model's own."""
-    if not isinstance(model, Model):
-        raise KVFlashError(f"expected a model from load_model, not {model!r}")
+    checked_model(model)
     kv = model.device.default_kv if kv is None else kv
     settings = Settings(pool, kv, model.max_ctx if max_ctx is None else max_ctx, **others)
     if settings.max_ctx > model.max_ctx:

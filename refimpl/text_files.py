@@ -2,9 +2,8 @@
 
 import codecs
 import sys
-from pathlib import Path
 
-from refimpl.errors import KVFlashError
+from refimpl.errors import KVFlashError, user_path
 
 BYTE_ORDER_MARKS = {  # UTF-32's first, as one of them starts with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32",
@@ -17,8 +16,10 @@ BYTE_ORDER_MARKS = {  # UTF-32's first, as one of them starts with UTF-16's
 
 def read_text(path: str) -> str:
     """A file, or standard input for "-", with every line ending as "\\n"."""
+    if path == "-" and sys.stdin is None:
+        raise KVFlashError("cannot read standard input: it is closed")
     try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
+        data = sys.stdin.buffer.read() if path == "-" else user_path(path).read_bytes()
     except OSError as error:
         raise KVFlashError(f"cannot read {path}: {error.strerror}") from error
     name = "standard input" if path == "-" else path

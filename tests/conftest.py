@@ -22,7 +22,12 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="session", params=FAMILIES)
+# Between them these have every kind of layer. The other variants run with the slow tests.
+QUICK = {"llama", "qwen3_5_moe", "gemma4_shared", "laguna"}
+VARIANTS = [pytest.param(family, marks=[] if family in QUICK else [pytest.mark.slow]) for family in FAMILIES]
+
+
+@pytest.fixture(scope="session", params=VARIANTS)
 def model(request, device):
     """Each family's tiny checkpoint in turn."""
     return tiny_model(request.param, device)

@@ -165,6 +165,12 @@ def test_with_no_gpu_cuda_is_refused_and_auto_says_why(monkeypatch):
     assert reason.removeprefix("kvflash: ") in auto.communicate()[1].decode() and auto.returncode == 0
 
 
+def test_piped_text_is_utf_8_whatever_the_locale(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    process = command("generate", MODEL, "--prompt", "Hi", "--max-tokens", 30, "--device", "cpu")
+    assert not process.communicate()[0].decode("utf-8").isascii() and process.returncode == 0
+
+
 ENDLESS = ["--device", "cpu", "--max-tokens", 7000, "--temperature", 0.7, "--top-k", 3, "--seed", 0]
 
 
@@ -183,13 +189,19 @@ def test_chat_commands(kvflash, document, tmp_path):
     status, out, err = kvflash("chat", *flags, "--file", document, stdin=lines.encode("utf-8-sig"))
     assert status == 0 and err.count("wrote 1)") == 3 and "#.P" in err.replace("##P", "#.P"), err
     _, second, again = out.split("\n")[:3]
-    assert second == again == kvflash("chat", *flags, "--load", snapshot, stdin=b"Two?")[1][:-1]
+    assert second == again == kvflash("chat", *flags[:-4], "--max-tokens", 1, "--load", snapshot, stdin=b"Two?")[1][:-1]
+    for bad, words in [
+        ([*flags, "--load", snapshot], "cannot go with --pool"),
+        ([MODEL, "--load", "no"], "no snapshot"),
+    ]:
+        status, _, err = kvflash("chat", *bad)
+        assert (status, err.count("\n")) == (2, 1) and words in err
 
 
 def test_a_bad_chat_line_is_named_and_the_conversation_goes_on(kvflash):
-    lines = b"/load /no/such/file\n/pin 5\n/dance\ncaf\xe9\n//Hi\n"
+    lines = b"/save ~nobody-at-all/x\n/load /no/such/file\n/pin 5\n/dance\ncaf\xe9\n//Hi\n"
     status, _, err = kvflash("chat", MODEL, "--device", "cpu", "--max-tokens", 2, stdin=lines)
-    assert status == 2 and err.count("kvflash: ") == 4 and "wrote 2" in err
+    assert status == 2 and err.count("kvflash: ") == 5 and "wrote 2" in err
 
 
 def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(tmp_path):

@@ -15,6 +15,7 @@ PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\nTHINK{% endif %}"
 TEMPLATES = {
     "keeps": TURNS.replace("CONTENT", "m.content") + PROMPT.replace("THINK", ""),
     "drops thinking": TURNS.replace("CONTENT", "m.content") + PROMPT.replace("THINK", "<t>"),
+    "strips reasoning": TURNS.replace("CONTENT", "m.content.split('<|im_start|>')[-1]") + PROMPT.replace("THINK", ""),
     "counts turns": "{{ messages | length }}" + TURNS.replace("CONTENT", "m.content") + PROMPT.replace("THINK", ""),
 }
 SMALL = {"chunk": 8, "sinks": 1, "tail": 4, "tau": 4, "max_ctx": 900, "kv": "f32"}
@@ -95,3 +96,37 @@ def test_a_document_comes_from_the_prefix_cache(tmp_path):
     chats = [Conversation(Context(model, 64, **SMALL), document=DOCUMENT, cache=cache) for _ in range(2)]
     assert [chat.prepare().cached for chat in chats] == [0, 152]
     assert turn(chats[0], "Why?") == turn(chats[1], "Why?")
+
+
+def answer_with(conversation, ids, monkeypatch):
+    def scripted(**_):
+        for token in ids:
+            conversation.context.feed([token])
+            yield token
+
+    monkeypatch.setattr(conversation.context, "generate", scripted)
+    return "".join(conversation.answer())
+
+
+def test_the_template_sees_the_control_tokens_that_the_model_wrote(tmp_path, monkeypatch):
+    conversation = Conversation(Context(chat_model(tmp_path, "strips reasoning"), None, **SMALL))
+    conversation.ask("First?")
+    answer_with(conversation, conversation.tokenizer.encode_raw("Hmm<|im_start|>Yes"), monkeypatch)
+    conversation.ask("Second?")
+    assert "assistant\nYes<|im_end|>" in conversation.tokenizer.decode(conversation.context.tokens, special=True)
+
+
+def test_an_answer_cut_in_mid_character_is_not_completed_by_the_next_turn(tmp_path, monkeypatch):
+    conversation = Conversation(Context(chat_model(tmp_path, "keeps"), None, **SMALL))
+    conversation.ask("First?")
+    answer_with(conversation, conversation.tokenizer.encode("ok 😀")[:-1], monkeypatch)
+    assert conversation.ask("Second?").undone == 0
+    assert "ok \ufffd<|im_end|>" in conversation.tokenizer.decode(conversation.context.tokens, special=True)
+
+
+def test_a_conversation_that_has_filled_max_ctx_can_be_saved(tmp_path):
+    conversation = Conversation(Context(chat_model(tmp_path, "drops thinking"), None, **SMALL | {"max_ctx": 33}))
+    turn(conversation, "First?")
+    assert conversation.context.stop_reason == "max_ctx"
+    conversation.save(tmp_path / "chat")
+    assert len(Context.load(tmp_path / "chat", conversation.context.model)) == 33

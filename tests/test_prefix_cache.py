@@ -80,9 +80,11 @@ def test_the_cap_removes_the_least_recently_used_and_nothing_else(tmp_path):
     assert [ask(cache, ids)[1] for ids in (first, third, second)] == [52, 52, 0]
 
 
-def test_an_entry_beyond_the_cap_is_not_kept(tmp_path, caplog):
-    ask(PrefixCache(tmp_path, max_bytes=1000), DOCUMENT)
-    assert not list(tmp_path.iterdir()) and "cap" in caplog.text
+def test_an_entry_beyond_the_cap_is_not_kept_and_removes_nothing(tmp_path, caplog):
+    ask(PrefixCache(tmp_path), DOCUMENT)
+    (entry,) = tmp_path.iterdir()
+    ask(PrefixCache(tmp_path, max_bytes=entry.stat().st_size + 100), random_ids(70, 1))
+    assert list(tmp_path.iterdir()) == [entry] and "cap" in caplog.text
 
 
 def test_only_an_empty_context_is_filled(tmp_path):

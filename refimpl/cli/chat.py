@@ -31,8 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if sys.stdin is None:
+        raise KVFlashError("standard input carries the conversation, and it is closed")
     if args.file == "-":
         raise KVFlashError("standard input carries the conversation, so --file must name a file")
+    if args.load and (given := _settled_by_a_snapshot(args)):
+        raise KVFlashError(f"a snapshot brings its own settings and system prompt, so --load cannot go with {given}")
     document = read_text(args.file) if args.file else ""
     if args.file and not document.strip():
         raise KVFlashError(f"the document {args.file} is empty")
@@ -48,6 +52,13 @@ def run(args: argparse.Namespace) -> int:
         except KeyboardInterrupt:
             note("(stopped)")
     return status
+
+
+def _settled_by_a_snapshot(args: argparse.Namespace) -> str:
+    parser = argparse.ArgumentParser()
+    add_engine_arguments(parser)
+    names = "pool", "max_pool", "kv", "tau", "max_ctx", "system", "pin_system", "tree", "gate"
+    return ", ".join(f"--{name.replace('_', '-')}" for name in names if getattr(args, name) != parser.get_default(name))
 
 
 def _typed_lines() -> Iterator[str]:
@@ -72,13 +83,12 @@ def _piped_lines() -> Iterator[str]:
 class Chat:
     def __init__(self, args: argparse.Namespace, document: str) -> None:
         self.sampling, self.engine = sampling(args), Engine(args)
-        context = self.engine.open_context(len(opening(self.engine.tokenizer, self.engine.system, document)))
-        self.conversation = Conversation(context, args.system, document, self.engine.prefix_cache)
         if args.load:
             self.load(args.load)
-            for start, stop in self.engine.pins:
-                self.conversation.context.pin(start, stop)
-        elif document:
+            return
+        context = self.engine.open_context(len(opening(self.engine.tokenizer, self.engine.system, document)))
+        self.conversation = Conversation(context, args.system, document, self.engine.prefix_cache)
+        if document:
             with progress_bar("reading", len(self.conversation.next_opening())) as progress:
                 reading = self.conversation.prepare(progress)
             note(f"{args.file}: {_describe(reading)}")
@@ -123,7 +133,7 @@ class Chat:
     def load(self, path: str) -> None:
         self.conversation = Conversation(self.engine.load_context(path), cache=self.engine.prefix_cache)
         context = self.conversation.context
-        note(f"loaded {len(context):,} tokens from {path}, with its own settings:", *banner(context)[1:])
+        note(f"loaded {len(context):,} tokens from {path}, with its own settings:", *banner(context))
 
     def pin(self, positions: str) -> None:
         try:

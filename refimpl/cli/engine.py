@@ -1,7 +1,8 @@
 """From the flags to a context. Whatever can be refused is refused before any weight is loaded."""
 
 import argparse
-from functools import cache
+import os
+from functools import cache, cached_property
 from typing import Any
 
 from refimpl.cli.flags import policy_name
@@ -11,9 +12,10 @@ from refimpl.conversation import opening
 from refimpl.decoding.proposers.load import load_proposer
 from refimpl.device import Device, open_device
 from refimpl.display import note
-from refimpl.errors import KVFlashError
+from refimpl.errors import KVFlashError, user_path
 from refimpl.memory import format_bytes
 from refimpl.models.load import load_model, load_tokenizer, survey_model
+from refimpl.models.model import Model
 from refimpl.models.tokenizer import Tokenizer
 from refimpl.paging.sizing import footprint
 from refimpl.policies.compression import checked_ratio, compress_prompt
@@ -50,6 +52,15 @@ class Engine:
             self.pins.append((0, max(len(opening(self.tokenizer, self.system)), 1)))
         self._drafter = cache(lambda: load_model(args.drafter, self.device.name))
 
+    @cached_property
+    def model(self) -> Model:
+        return load_model(self.args.model, self.device.name)
+
+    @cached_property
+    def _proposer(self) -> object:
+        args = self.args
+        return load_proposer(args.speculate, self.model, context_cap=args.context_cap) if args.speculate else None
+
     def compress(self, ids: list[int]) -> list[int]:
         model, _ = survey_model(self.args.model)
         model.tokenizer = self.tokenizer
@@ -65,8 +76,6 @@ class Engine:
         plan.check_fit()
         plan.check_prompt(prompt_length)
 
-        self.model = load_model(args.model, self.device.name)
-        self._proposer = args.speculate and load_proposer(args.speculate, self.model, context_cap=args.context_cap)
         settings = {name: getattr(plan.settings, name) for name in ("pool", "kv", "tau", "max_ctx")}
         gate = None if args.gate == "none" else args.gate
         context = Context(self.model, **settings, **self._objects(policy_name(args)), gate=gate, tree=args.tree)
@@ -80,8 +89,13 @@ class Engine:
 
     def load_context(self, path: str) -> Context:
         """With the snapshot's own settings, and its own policy unless the flags name one."""
+        if not os.path.isfile(user_path(path)):
+            raise KVFlashError(f"there is no snapshot {path}")
         chosen = policy_name(self.args) if self.args.policy or self.args.drafter else None
-        return Context.load(path, self.model, **self._objects(chosen))
+        context = Context.load(path, self.model, **self._objects(chosen))
+        for start, stop in self.args.pin:
+            context.pin(start, stop)
+        return context
 
     def _objects(self, policy: str | None) -> dict[str, Any]:
         return {"policy": policy, "drafter": self._drafter if policy == "drafter" else None, "proposer": self._proposer}

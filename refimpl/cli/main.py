@@ -1,5 +1,6 @@
 """The entry point: text goes to standard output, the rest to standard error, and bad input gives one line."""
 
+import io
 import logging
 import os
 import sys
@@ -16,7 +17,8 @@ COMMANDS = {
     "bench": bench,
 }
 
-BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141  # the last two are what a shell reports for those signals
+FAILED, BAD_INPUT = 1, 2
+INTERRUPTED, PIPE_CLOSED = 130, 141  # what a shell reports for those signals
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -24,6 +26,8 @@ def main(argv: list[str] | None = None) -> int:
     add_commands(parser, COMMANDS, "command")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its retries and hints would bury our one line
     logging.basicConfig(format="kvflash: warning: %(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what the locale's encoding cannot
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     try:
         args = parser.parse_args(argv)
         status = COMMANDS[args.command].run(args)
@@ -35,6 +39,9 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return INTERRUPTED
-    except BrokenPipeError:
+    except OSError as error:  # a closed pipe or a full disk
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains once more as it exits
-        return PIPE_CLOSED
+        if isinstance(error, BrokenPipeError):
+            return PIPE_CLOSED
+        print(f"kvflash: {error}", file=sys.stderr)
+        return FAILED

@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from refimpl.errors import KVFlashError
 
-Messages = Sequence[Mapping[str, str]]  # each has a "role" and a "content"
+Messages = Sequence[Mapping[str, Any]]  # each has a "role" and a "content"
 
 
 class _GenerationBlocks(Extension):

@@ -5,7 +5,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from refimpl.errors import KVFlashError
+from refimpl.errors import KVFlashError, user_path
 from refimpl.models.checkpoint import INDEX, shard_names
 
 SMALL_FILES = [
@@ -20,10 +20,10 @@ SMALL_FILES = [
 
 def locate(source: str | os.PathLike[str], config_only: bool = False) -> Path:
     """The folder with the checkpoint's settings and tokenizer. Its weights come with `fetch_weights`."""
-    folder = Path(source).expanduser()
-    if folder.is_file():
+    folder = user_path(source)
+    if os.path.isfile(folder):  # pathlib's own test raises for a name that is too long
         raise KVFlashError(f"{source} is a file; give the folder that holds config.json and the safetensors weights")
-    if not folder.is_dir():
+    if not os.path.isdir(folder):
         if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
             raise KVFlashError(f"there is no folder {source}, and that is no Hugging Face id (owner/name) either")
         folder = _download(source, ["config.json"] if config_only else SMALL_FILES)
@@ -34,7 +34,7 @@ def locate(source: str | os.PathLike[str], config_only: bool = False) -> Path:
 
 def fetch_weights(source: str | os.PathLike[str], folder: Path) -> None:
     """Download the weights of a Hub model into the `folder` that `locate` gave."""
-    if not Path(source).expanduser().is_dir():
+    if not os.path.isdir(user_path(source)):
         _download(str(source), shard_names(folder), revision=folder.name)  # a snapshot is named after its commit
 
 

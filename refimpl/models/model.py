@@ -6,6 +6,7 @@ from functools import cached_property
 
 import xxhash
 
+from refimpl.errors import KVFlashError
 from refimpl.layout import Cache, LayerMemory
 from refimpl.models.config import Config
 from refimpl.models.tokenizer import Tokenizer
@@ -56,3 +57,9 @@ class Model(ABC):
         """Differs if any setting or any bit of a weight does, and is the same on both devices."""
         settings = {key: value for key, value in self.config.values.items() if key not in NO_EFFECT_ON_RESULTS}
         return xxhash.xxh3_128_hexdigest(json.dumps([settings, self._source.fingerprint()], sort_keys=True).encode())
+
+
+def checked_model(model: object) -> Model:
+    if not isinstance(model, Model):
+        raise KVFlashError(f"expected a model from load_model, not {model!r}")
+    return model

@@ -2,14 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from refimpl.errors import KVFlashError
+from refimpl.errors import KVFlashError, token_ids
 from refimpl.models.chat_template import Messages, render_chat
 from refimpl.models.config import read_json
 
@@ -79,10 +79,13 @@ class Tokenizer:
         return render_chat(self.chat_template, messages, **variables)
 
     def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
-        """A conversation in the model's template. Only the template can produce a special token."""
+        """A conversation in the model's template. Only the template can produce a special token.
+
+        The exception is those that a message lists as its "control_tokens": ones that the model itself wrote.
+        """
         contents = "".join(_checked(message["content"]) for message in messages)
         marker = next(char for char in map(chr, itertools.count(0xF0000)) if char not in contents)
-        broken = [{**message, "content": self._break_spellings(message["content"], marker)} for message in messages]
+        broken = [{**message, "content": self._break_spellings(message, marker)} for message in messages]
         text = self.render_chat(broken, add_generation_prompt, **variables)
         encoding = self._parsing.encode(text, add_special_tokens=False)
 
@@ -103,7 +106,10 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], special: bool = False) -> str:
         """With `special`, special tokens are spelled out rather than dropped."""
-        return self._parsing.decode(list(ids), skip_special_tokens=not special)
+        return self._parsing.decode(token_ids(ids, 2**31), skip_special_tokens=not special)
+
+    def special_among(self, ids: Iterable[int]) -> list[int]:
+        return sorted(self._special.keys() & set(ids))
 
     def stream(self, ids: Iterable[int]) -> Iterator[str]:
         """Text as the ids arrive. A character that spans several tokens comes out whole."""
@@ -124,9 +130,10 @@ class Tokenizer:
         literal.encode_special_tokens = True
         return literal
 
-    def _break_spellings(self, text: str, marker: str) -> str:
-        """Put `marker` after the first character of every special token's spelling."""
-        present = [re.escape(spelling) for spelling in self._special.values() if spelling in text]
+    def _break_spellings(self, message: Mapping[str, Any], marker: str) -> str:
+        """The message's content, with `marker` after the first character of every special token's spelling."""
+        text, meant = message["content"], message.get("control_tokens", ())
+        present = [re.escape(name) for id_, name in self._special.items() if name in text and id_ not in meant]
         return re.sub(f"(?=(?:{'|'.join(present)}))(.)", rf"\1{marker}", text, flags=re.DOTALL) if present else text
 
 

@@ -5,12 +5,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from refimpl.errors import KVFlashError
+from refimpl.errors import KVFlashError, user_path
 from refimpl.paging.settings import Settings
 from refimpl.paging.tensor_file import TensorFile, Tensors, write_tensor_file
 
@@ -40,10 +39,10 @@ def write_snapshot(path: FilePath, snapshot: Snapshot) -> None:
         details = np.frombuffer(json.dumps(snapshot.details).encode(), np.uint8)  # may be too long for a header
     except (TypeError, ValueError) as error:
         raise KVFlashError(f"cannot save {path}: its notes must be plain JSON values ({error})") from error
-    target = Path(path).expanduser().resolve()
-    if target.exists() and not target.is_file():
-        raise KVFlashError(f"cannot save {path}: it exists and is not a regular file")
     try:
+        target = user_path(path).resolve()
+        if target.exists() and not target.is_file():
+            raise KVFlashError(f"cannot save {path}: it exists and is not a regular file")
         write_tensor_file(target, metadata, snapshot.tensors | {"details": details})
     except OSError as error:
         raise KVFlashError(f"cannot save {path}: {error.strerror}; any earlier file there is unchanged") from error
@@ -56,7 +55,7 @@ def open_snapshot(path: FilePath, fingerprint: str) -> Iterator[Snapshot]:
     Its chunks can be read inside the block. Whatever does not fit there is reported as the file's fault, by name.
     """
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with user_path(path).open("rb") as file:
             yield _read(file, fingerprint)
     except OSError as error:
         raise KVFlashError(f"cannot read the snapshot {path}: {error.strerror}") from error

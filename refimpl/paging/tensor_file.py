@@ -41,6 +41,10 @@ class ByteRows:
     row_bytes: int
     row: Callable[[int], np.ndarray]
 
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.row_bytes
+
 
 Tensors: TypeAlias = dict[str, Any]  # of arrays and ByteRows
 

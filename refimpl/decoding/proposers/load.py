@@ -9,7 +9,7 @@ from refimpl.decoding.proposers.small_model import SmallModel
 from refimpl.errors import KVFlashError, whole_number
 from refimpl.models.dflash import is_dflash, load_dflash
 from refimpl.models.load import load_model
-from refimpl.models.model import Model
+from refimpl.models.model import Model, checked_model
 
 
 def load_proposer(source: str | os.PathLike[str] | Model, model: Model, *, context_cap: int = CONTEXT_CAP) -> Proposer:
@@ -17,8 +17,7 @@ def load_proposer(source: str | os.PathLike[str] | Model, model: Model, *, conte
 
     `context_cap` is how many of the latest positions a DFlash drafter reads.
     """
-    if not isinstance(model, Model):
-        raise KVFlashError(f"expected the target model from load_model, not {model!r}")
+    checked_model(model)
     context_cap = whole_number("context_cap", context_cap, least=1)
     if isinstance(source, Model):
         return SmallModel(source, model)
