@@ -31,6 +31,8 @@ def attend(
     used = table.blocks >= 0
     key_positions = (table.starts[used, None] + np.arange(chunk)).ravel()
     mask = visible(key_positions, positions, window)
+    if table.until is not None:
+        mask &= positions[:, None] < table.until[used].repeat(chunk)
 
     # Slots that no query sees may hold NaN, and 0 * NaN is NaN: cut them off rather than weigh them by 0.
     first, last = np.flatnonzero(mask.any(axis=0))[[0, -1]]

@@ -21,8 +21,12 @@ class BlockTable(NamedTuple):
     """The chunks to attend to, in logical order, and where each one is.
 
     A table may be longer than its list of chunks, so that a CUDA graph can keep one buffer:
-    the unused entries come last and hold -1 in both arrays.
+    the unused entries come last and hold -1.
+
+    In a batch that is wider than a chunk, a chunk can be evicted between two queries. `until` then hides it from
+    the later ones. Only `attend` reads it, as a tree never leaves its chunk.
     """
 
     blocks: Array  # int32 [N], the block that holds each chunk
     starts: Array  # int32 [N], each chunk's first position, rising
+    until: Array | None = None  # int32 [N], the position of the first query that no longer sees each chunk

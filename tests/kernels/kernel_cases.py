@@ -186,10 +186,19 @@ for tokens in [1, 64]:
     add("delta_rule", f"real-{tokens}", delta_rule, FLOAT32, LARGE, **real)
 
 
+def evicting_attention(rng, leaving, **settings):
+    """`leaving` maps entries of the table to the token of the batch that no longer sees them."""
+    q, keys, values, table, positions, *rest = attention(rng, **settings)
+    until = np.full_like(table.blocks, 2**31 - 1)
+    until[list(leaving)] = positions[list(leaving.values())]
+    return q, keys, values, table._replace(until=until), positions, *rest
+
+
 def attend(name, tier, kv, heads, **settings):
     portable = kv == "f32" or heads[2] not in (64, 128, 256, 512) or "gap" in settings
     name = "{}-{}-{}-{}-{}".format(kv, *heads, name)
-    add("attend", name, attention, FLOAT32 if portable else HALF, tier, kv=kv, heads=heads, **settings)
+    make = evicting_attention if "leaving" in settings else attention
+    add("attend", name, make, FLOAT32 if portable else HALF, tier, kv=kv, heads=heads, **settings)
 
 
 for kv in KV:
@@ -197,6 +206,8 @@ for kv in KV:
     attend("portable-96", SLOW, kv, (4, 2, 96), chunk=64, length=110, tokens=2, negative=True)
 attend("window", QUICK, "f32", (4, 2, 8), chunk=2, length=12, tokens=4, window=3, spare=0)
 attend("negative", QUICK, "f16", (3, 1, 24), chunk=64, length=41, negative=True)
+attend("evicting", QUICK, "f32", (2, 1, 8), chunk=2, length=14, tokens=6, leaving={1: 2, 3: 4})
+attend("evicting", QUICK, "f16", (2, 1, 64), chunk=2, length=14, tokens=6, leaving={1: 2, 3: 4})
 attend("unaligned", SLOW, "f16", (2, 1, 64), chunk=4, length=7, gap=2)
 for kv in KV[1:]:
     attend("decode", QUICK, kv, (6, 2, 64), chunk=32, length=107, evicted=[1], negative=kv == "f16")

@@ -41,6 +41,8 @@ def checked_problem(
     require(tokens > 0, "q must have at least one token")
     expect_groups(heads, kv_heads)
     expect("table.starts", table.starts, expect("table.blocks", table.blocks, (None,), INT32), INT32)
+    if table.until is not None:
+        expect("table.until", table.until, table.blocks.shape, INT32)
     expect("positions", positions, (tokens,), INT32)
     reach = NO_WINDOW if window is None else min(whole_number("window", window, 1), NO_WINDOW)
 

@@ -21,15 +21,7 @@ from cuda_kernels.dialect import (
     specialised,
     thread_index,
 )
-from cuda_kernels.ops.attention.problem import (
-    Partials,
-    Problem,
-    empty_partials,
-    log_mass_of,
-    look_up,
-    split_count,
-    visible_span,
-)
+from cuda_kernels.ops.attention.problem import Partials, Problem, empty_partials, log_mass_of, split_count, visible_rows
 from cuda_kernels.ops.formats import READERS
 from cuda_kernels.runtime import backend, launch
 from refimpl.ops.types import Array
@@ -97,19 +89,13 @@ def make_portable_kernel(kv: str) -> Kernel:
         mixed = cuda.shared.array(MAX_HEAD_SIZE, float32)
         (token, head, split), lane = block_index(), thread_index()
         _, heads, size = problem.q.shape
-        capacity, kv_heads, chunk, _ = problem.keys.codes.shape
-        query, kv_head = problem.q[token, head], head // (heads // kv_heads)
-        oldest, newest = visible_span(problem, token)
+        query, kv_head = problem.q[token, head], head // (heads // problem.keys.codes.shape[1])
 
         top, total = LOWEST, ZERO
         for dim in range(lane, size, WARP):
             mixed[dim] = ZERO
         for entry in range(split, len(problem.table.blocks), cuda.gridDim.z):
-            block, start = look_up(problem.table, entry)
-            if not 0 <= block < capacity:
-                break
-            # Hidden rows may hold NaN, so they are left out, and not weighed by 0.
-            first, stop = max(oldest - int(start), 0), min(newest - int(start) + 1, chunk)
+            block, first, stop = visible_rows(problem, token, entry)
             for row in range(first, stop, WARP):
                 top, total = absorb(problem, query, (block, kv_head, row), min(WARP, stop - row), top, total, mixed)
         hand_in(partials, top, total, mixed)

@@ -49,6 +49,25 @@ def visible_span(problem: Problem, token: int) -> tuple[int, int]:
 
 
 @device_function
+def has_left(until: Array | None, entry: int, position: int) -> bool:
+    """Was this entry's chunk evicted before the query at `position`? Without `until`, it compiles to nothing."""
+    return False if until is None else position >= until[entry]
+
+
+@device_function
+def visible_rows(problem: Problem, token: int, entry: int) -> tuple[int, int, int]:
+    """An entry's block, and the range of its rows that a token reads: (block, first, stop). It may be empty.
+
+    The other rows may hold NaN, so they must be left out, and not weighed by 0.
+    """
+    capacity, _, chunk, _ = problem.keys.codes.shape
+    (block, start), (oldest, newest) = look_up(problem.table, entry), visible_span(problem, token)
+    if not 0 <= block < capacity or has_left(problem.table.until, entry, newest):
+        return 0, 0, 0
+    return int(block), max(oldest - int(start), 0), min(newest - int(start) + 1, chunk)
+
+
+@device_function
 def log_mass_of(top: float, total: float) -> float:
     """From a running softmax: the highest score, and the sum of exp(score - top)."""
     return LOWEST if total == ZERO else top + math.log(total)

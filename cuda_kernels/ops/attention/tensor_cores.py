@@ -32,6 +32,7 @@ from cuda_kernels.ops.attention.problem import (
     Partials,
     Problem,
     empty_partials,
+    has_left,
     log_mass_of,
     look_up,
     split_count,
@@ -111,6 +112,8 @@ def make_tensor_core_kernel(kv: str, size: int, chunk: int, group: int, teams: i
             row = tile % tiles_per_chunk * TILE
             position, last = int(start) + row, min(TILE, chunk - row) - 1
             filled = max(team_oldest - position, 0), min(team_newest - position, last)
+            if has_left(problem.table.until, tile // tiles_per_chunk, newest):
+                last = -1
             tile += stride
             if filled[0] <= filled[1]:
                 current = Tile((block, kv_head, row), filled, (oldest - position, min(newest - position, last)))
