@@ -16,6 +16,7 @@ from cuda_kernels import ops
 from cuda_kernels.checks import require
 from cuda_kernels.graph import Replay, Result
 from cuda_kernels.random_weights import random_weights
+from refimpl.device import GPU_DEFAULTS
 from refimpl.ops.types import Array
 
 SMALL_WRITE = 1 << 20  # bytes; up to here a write goes through pinned memory, so that the host need not wait
@@ -24,7 +25,7 @@ OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 class GpuDevice:
     name = "cuda"
-    default_kv = "f16"
+    defaults = GPU_DEFAULTS
     ops: Any = ops
 
     def __init__(self) -> None:
@@ -62,8 +63,9 @@ class GpuDevice:
     def random(self, shape: tuple[int, ...], deviation: float, seed: int) -> Array:
         return random_weights(shape, deviation, seed)
 
-    def download(self, array: Array) -> np.ndarray:
-        return array.get(out=np.empty(array.shape, array.dtype))  # without `out`, CuPy would pin the copy
+    def download(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
+        out = np.empty(array.shape, array.dtype) if out is None else out  # given none, CuPy would pin a new array
+        return array.get(out=out)
 
     def write(self, target: Array, source: np.ndarray) -> None:
         require(target.flags.c_contiguous, "only a contiguous device array can be written")
@@ -84,10 +86,10 @@ class GpuDevice:
         return _pinned(lambda size: cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0), size)
 
     def copy_out(self, target: np.ndarray, source: Array) -> None:
-        self._start_copy(source.data.copy_to_host_async, target, source)
+        self._start_copy(target, source, cupy.cuda.runtime.memcpyDeviceToHost)
 
     def copy_in(self, target: Array, source: np.ndarray) -> None:
-        self._start_copy(target.data.copy_from_host_async, source, target)
+        self._start_copy(target, source, cupy.cuda.runtime.memcpyHostToDevice)
 
     def await_copies(self) -> None:
         cupy.cuda.get_current_stream().wait_event(_mark(self.copy_stream))
@@ -99,18 +101,26 @@ class GpuDevice:
     def replayable(self, work: Callable[[], Result]) -> Callable[[], Result]:
         return Replay(work)
 
-    def _start_copy(self, copy: Callable[..., None], on_host: np.ndarray, on_device: Array) -> None:
-        require(on_host.flags.c_contiguous and on_device.flags.c_contiguous, "both ends of a copy must be contiguous")
-        require(on_host.nbytes == on_device.nbytes, f"a copy's ends have {on_host.nbytes} and {on_device.nbytes} bytes")
+    def _start_copy(self, target: Array, source: Array, direction: int) -> None:
+        require(target.shape == source.shape, f"a copy's ends have shapes {target.shape} and {source.shape}")
+        rows, width = (1, *target.shape)[-2:]
+        ends = *_address_and_pitch(target), *_address_and_pitch(source)
         self.copy_stream.wait_event(_mark(cupy.cuda.get_current_stream()))
-        copy(on_host.ctypes.data, on_host.nbytes, self.copy_stream)
-        self._keep_until_done(self.copy_stream, (on_host, on_device))
+        cupy.cuda.runtime.memcpy2DAsync(*ends, width, rows, direction, self.copy_stream.ptr)
+        self._keep_until_done(self.copy_stream, (target, source))
 
     def _keep_until_done(self, stream: Any, memory: object) -> None:
         """Otherwise a pool could hand the memory out again while `stream` is still copying it."""
         while self._in_flight and self._in_flight[0][0].done:
             self._in_flight.popleft()
         self._in_flight.append((_mark(stream), memory))
+
+
+def _address_and_pitch(array: Array) -> tuple[int, int]:
+    """Of [bytes] or [rows, bytes], on either side. The pitch is the distance from one row to the next."""
+    require(array.ndim <= 2 and array.itemsize == array.strides[-1] == 1, "a copy takes contiguous rows of bytes")
+    address = array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+    return address, max(array.strides[0], array.shape[-1])
 
 
 def _mark(stream: Any) -> Any:

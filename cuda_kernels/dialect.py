@@ -22,10 +22,13 @@ DeviceFunction: TypeAlias = Any
 Address: TypeAlias = Any  # of a byte in global memory; adding an int moves it by that many bytes
 Word: TypeAlias = Any  # 32 bits, which often hold two float16 values
 
+float16: Any = np.float16
 float32: Any = np.float32
 int32: Any = np.int32
 uint32: Any = np.uint32
 uint64: Any = np.uint64
+# The types of shared memory that is sized at launch. The simulator needs this spelling.
+FLOATS, WORDS = np.dtype(np.float32), np.dtype(np.uint32)
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
 WARP = 32  # threads, called lanes, that run in step and can read each other's registers
@@ -74,7 +77,7 @@ def specialised(factory: Callable[..., Kernel]) -> Callable[..., Kernel]:
 
     @cache
     @wraps(factory)
-    def make(*constants: int | str | bool) -> Kernel:
+    def make(*constants: int | str | bool | tuple) -> Kernel:
         kernel = factory(*constants)
         kernel.constants = constants  # tells its variants apart in the compile cache
         return kernel

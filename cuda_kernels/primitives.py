@@ -4,11 +4,13 @@ simulator.
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from cuda_kernels.backends.simulator import SimulatedAddress, meet_warp
-from cuda_kernels.dialect import DeviceFunction, Word, device_function, float32, uint32
+from cuda_kernels.dialect import WARP, Address, DeviceFunction, Word, device_function, float32, thread_index, uint32
 from cuda_kernels.inline_ptx import address_function, instruction
+from refimpl.ops.types import Array
 
 # Memory.
 
@@ -31,6 +33,13 @@ def load_words(count: int, once: bool = False) -> DeviceFunction:
     )
 
 
+@device_function
+def keep(words: tuple, target: Array) -> None:
+    """Copy what a load gave into a local array."""
+    for index in range(len(words)):
+        target[index] = words[index]
+
+
 load_half = instruction(  # into the low half of a word
     "ld.global.u16 $0, [$1];", "l -> r", lambda at: np.uint32(at.read(2).view(np.uint16)[0]), pure=False
 )
@@ -39,7 +48,35 @@ prefetch = instruction(  # start the 128 bytes at an address on their way to the
     "prefetch.global.L2 [$0];", "l ->", lambda at: at.read(1), pure=False
 )
 
-_sync_warp = instruction("bar.warp.sync $0;", "r ->", meet_warp, pure=False)
+prefetch_bytes = instruction(  # the same for any multiple of 16 bytes; sm_90 and later
+    "cp.async.bulk.prefetch.L2.global [$0], $1;", "lr ->", lambda at, size: (at + (size - 16)).read(16), pure=False
+)
+
+# From sm_90 on, a kernel starts while the one before it still runs, and must not touch memory until it has called
+# this. Most leave it to `backends/compiler.py`, which makes it their first instruction.
+await_earlier_kernels = instruction("griddepcontrol.wait;", "->", lambda: None, pure=False)
+
+in_shared = instruction("cvta.to.shared.u64 $0, $1;", "l -> l", lambda at: at)  # for the instructions that say "shared"
+
+
+load_shared = instruction(
+    "ld.shared.v4.u32 {$0,$1,$2,$3}, [$4];", "l -> rrrr", lambda at: tuple(at.read(16).view(np.uint32)), pure=False
+)
+
+
+def _store(at: Address, *words: Word) -> None:
+    at.read(16).view(np.uint32)[:] = words
+
+
+store_shared = instruction("st.shared.v4.u32 [$0], {$1,$2,$3,$4};", "lrrrr ->", _store, pure=False)
+
+_warp_barrier = instruction("bar.warp.sync $0;", "r ->", meet_warp, pure=False)
+
+
+@device_function
+def sync_warp() -> None:
+    """`cuda.syncthreads` for one warp."""
+    _warp_barrier(0xFFFFFFFF)
 
 
 @device_function
@@ -49,7 +86,7 @@ def issue_loads() -> None:
     To save registers, the assembler puts off a load until its value is nearly needed, and the waits then add up.
     It may not move one across a barrier, and this barrier costs next to nothing.
     """
-    _sync_warp(0xFFFFFFFF)
+    sync_warp()
 
 
 # Arithmetic and bits.
@@ -140,26 +177,54 @@ shuffle = instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "fr -> f", _shuff
 shuffle_xor = instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "fr -> f", _shuffle_xor, pure=False)
 
 
-def _mma(a0: Word, a1: Word, a2: Word, a3: Word, b0: Word, b1: Word, *c: float) -> tuple[Any, ...]:
-    """The tensor cores' A @ B + C, with float16 A [16, 16] and B [16, 8], and float32 C [16, 8]. sm_80 and later.
+@device_function
+def quad_and_member() -> tuple[int, int]:
+    """The tensor cores see a warp as 8 quads of 4 members."""
+    return divmod(thread_index() % WARP, 4)
 
-    The matrices are dealt out over the warp in *fragments*. Lanes form 8 quads of 4 members. With
-    q = lane // 4, and m the two indices 2 * (lane % 4) and the next, a lane holds:
+
+def _make_mma(suffix: str, dtype: Any) -> DeviceFunction:
+    """The tensor cores' A @ B + C, with 16-bit A [16, 16] and B [16, 8], and float32 C [16, 8]. sm_80 and later.
+
+    The matrices are dealt out over the warp in *fragments*. With q its quad, and m the two indices 2 * member and
+    the next, a lane holds:
 
         a0 = A[q, m]        a2 = A[q, m + 8]        b0 = B[m, q]        c0, c1 = C[q, m]
         a1 = A[q + 8, m]    a3 = A[q + 8, m + 8]    b1 = B[m + 8, q]    c2, c3 = C[q + 8, m]
     """
-    fragments, lane = meet_warp(_halves(a0, a1, a2, a3, b0, b1))
-    parts = np.reshape(fragments, (8, 4, 6, 2)).transpose(2, 0, 1, 3).reshape(6, 8, 8)  # register, q, m
-    quad, member = divmod(lane, 4)
-    a_rows = parts[[0, 2, 1, 3], quad].reshape(2, 16)
-    b_columns = parts[4:, 2 * member : 2 * member + 2].swapaxes(0, 1).reshape(2, 16)
-    return tuple((a_rows @ b_columns.T).ravel() + np.array(c, np.float32))
+
+    def twin(a0: Word, a1: Word, a2: Word, a3: Word, b0: Word, b1: Word, *c: float) -> tuple[Any, ...]:
+        fragments, lane = meet_warp(np.array([a0, a1, a2, a3, b0, b1], np.uint32).view(dtype).astype(np.float32))
+        parts = np.reshape(fragments, (8, 4, 6, 2)).transpose(2, 0, 1, 3).reshape(6, 8, 8)  # register, q, m
+        quad, member = divmod(lane, 4)
+        a_rows = parts[[0, 2, 1, 3], quad].reshape(2, 16)
+        b_columns = parts[4:, 2 * member : 2 * member + 2].swapaxes(0, 1).reshape(2, 16)
+        return tuple((a_rows @ b_columns.T).ravel() + np.array(c, np.float32))
+
+    registers = "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13}"
+    ptx = f"mma.sync.aligned.m16n8k16.row.col.f32.{suffix}.{suffix}.f32 {registers};"
+    return instruction(ptx, "rrrrrrffff -> ffff", twin, pure=False)
 
 
-mma = instruction(
-    "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};",
-    "rrrrrrffff -> ffff",
-    _mma,
-    pure=False,
-)
+MMA = {"float16": _make_mma("f16", np.float16), "bfloat16": _make_mma("bf16", ml_dtypes.bfloat16)}
+mma = MMA["float16"]
+
+
+def _make_load_matrices(transposed: bool) -> DeviceFunction:
+    """Four 8 x 8 matrices M of 16-bit elements, from shared memory straight into fragments.
+
+    Each lane gives the address of one row: lanes 0 to 7 those of the first matrix, and so on. It gets back a word of
+    each matrix: M[q, m], or if `transposed`, M[m, q].
+    """
+
+    def twin(at: Address) -> tuple[Word, ...]:
+        rows, lane = meet_warp(at.read(16).view(np.uint16).copy())
+        matrices = np.reshape(rows, (4, 8, 8))
+        matrices = matrices.swapaxes(1, 2) if transposed else matrices
+        return tuple(np.ascontiguousarray(matrices).view(np.uint32).reshape(4, WARP)[:, lane])
+
+    ptx = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0,$1,$2,$3}}, [$4];"
+    return instruction(ptx, "l -> rrrr", twin, pure=False)
+
+
+load_matrices, load_transposed = _make_load_matrices(False), _make_load_matrices(True)

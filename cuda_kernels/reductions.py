@@ -3,7 +3,7 @@
 The order is fixed, so the bits are the same on every run. An atomic addition would not give that.
 """
 
-from cuda_kernels.dialect import WARP, ZERO, cuda, device_function, float32, thread_index
+from cuda_kernels.dialect import INFINITY, WARP, ZERO, DeviceFunction, cuda, device_function, float32, thread_index
 from cuda_kernels.primitives import shuffle_xor
 
 MAX_WARPS = 32  # in a thread block
@@ -36,16 +36,24 @@ def quad_max(x: float) -> float:
     return max(x, shuffle_xor(x, 2))
 
 
-@device_function
-def block_sum(x: float) -> float:
-    """Over a thread block of whole warps.
+def _over_block(over_warp: DeviceFunction, nothing: float) -> DeviceFunction:
+    """For a thread block of whole warps.
 
-    Within a kernel, call it from one function only: Numba would otherwise link its shared array twice, and fail.
+    Within a kernel, call the result from one function only: Numba would otherwise link its shared array twice.
     """
-    of_warp = cuda.shared.array(MAX_WARPS, float32)
-    of_warp[thread_index() // WARP] = warp_sum(x)
-    cuda.syncthreads()
-    lane = thread_index() % WARP
-    total = warp_sum(of_warp[lane] if lane * WARP < cuda.blockDim.x else ZERO)
-    cuda.syncthreads()  # so that the next call may write `of_warp`
-    return total
+
+    @device_function
+    def over_block(x: float) -> float:
+        of_warp = cuda.shared.array(MAX_WARPS, float32)
+        (warp, lane), x = divmod(thread_index(), WARP), over_warp(x)
+        if lane == 0:
+            of_warp[warp] = x
+        cuda.syncthreads()
+        result = over_warp(of_warp[lane] if lane * WARP < cuda.blockDim.x else nothing)
+        cuda.syncthreads()  # so that the next call may write `of_warp`
+        return result
+
+    return over_block
+
+
+block_sum, block_max = _over_block(warp_sum, ZERO), _over_block(warp_max, -INFINITY)

@@ -12,19 +12,24 @@ from cuda_kernels.dialect import SIMULATED, WARP, Kernel, block_index, cuda, dev
 from refimpl.ops.types import Array
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+EACH = 4  # elements for a thread under `launch_per_few`
 
 
 class Backend(Protocol):
     arrays: Any  # the module that makes them: CuPy or NumPy
     capability: tuple[int, int]
     multiprocessors: int
+    shared_bytes: int  # the most that a thread block can have
 
     def address(self, array: Array) -> int: ...
 
+    def read(self, array: Array) -> np.ndarray:
+        """On the host, once the work that writes it is done."""
+
     def run(self, kernel: Kernel, grid: tuple[int, ...], threads: int, shared_bytes: int, arguments: tuple) -> None: ...
 
-    def matmul(self, x: Array, weight: Array) -> Array:
-        """Contiguous x [T, in] and weight [out, in] of one type -> float32 [T, out]."""
+    def matmul(self, x: Array, weight: Array, onto: Array | None = None) -> Array:
+        """Contiguous x [T, in] and weight [out, in] of one type -> float32 [T, out], added in place to any `onto`."""
 
 
 @cache
@@ -49,7 +54,7 @@ def empty(*shape: int, dtype: DTypeLike = np.float32) -> Array:
 def launch(kernel: Kernel, grid: tuple[int, ...], threads: int, *arguments: Any, shared_bytes: int = 0) -> None:
     """`kernel[grid, threads](*arguments)` on the current stream.
 
-    An argument is an array, an int, a float (the kernel gets a float32), None, or a named tuple of these.
+    An argument is an array, an int, a float (the kernel gets a float32), None, or a tuple of these.
     """
     if math.prod(grid):
         backend().run(kernel, grid, threads, shared_bytes, arguments)
@@ -75,6 +80,24 @@ def element() -> tuple[int, int]:
     """This thread's row and column under `launch_per_element`. The column may lie past the end."""
     row, part, _ = block_index()
     return row, part * cuda.blockDim.x + thread_index()
+
+
+def launch_per_few(kernel: Kernel, rows: int, columns: int, *arguments: Any) -> None:
+    """A thread for EACH elements of a row. With one load each, too few bytes are on their way to keep memory busy."""
+    threads = threads_for(ceil_div(columns, EACH))
+    launch(kernel, (rows, ceil_div(columns, EACH * threads)), threads, *arguments)
+
+
+@device_function
+def own_column(turn: int) -> int:
+    """Of this thread's element number `turn` under `launch_per_few`. It may lie past the end."""
+    return (block_index()[1] * EACH + turn) * (cuda.blockDim.x & 2047) + thread_index()
+
+
+@device_function
+def load_own(x: Array, values: Array) -> None:
+    for turn in range(EACH):
+        values[turn] = x[block_index()[0], min(own_column(turn), x.shape[1] - 1)]
 
 
 def allows_wide_loads(array: Array) -> bool:

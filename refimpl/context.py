@@ -65,6 +65,7 @@ class Context:
     proposer        guesses tokens, to be verified in one pass: from `load_proposer`, or any object with `propose`
     gate            what stops speculation that does not pay: "ema", "entropy" or None
     tree            verify a tree of this many guesses, not a chain
+    batch           how many chunks prefill runs at once; None is 1 on the CPU, and 1,024 positions' worth on a GPU
     """
 
     def __init__(
@@ -83,10 +84,11 @@ class Context:
         proposer: object = None,
         gate: object = "ema",
         tree: int | None = None,
+        batch: int | None = None,
     ) -> None:
         self.model = model
         self.settings = settings_for(
-            model, pool, kv, max_ctx, chunk=chunk, sinks=sinks, tail=tail, tau=tau, placement_seed=placement_seed
+            model, pool, kv, max_ctx, batch, chunk=chunk, sinks=sinks, tail=tail, tau=tau, placement_seed=placement_seed
         )
         self._policy = make_policy(policy, drafter)
         self._speculator = Speculator(proposer, gate, tree)
@@ -117,7 +119,7 @@ class Context:
     @property
     def logits(self) -> np.ndarray | None:
         """For the next token: float32 [V]. None while the context is empty."""
-        return None if self.sequence.logits is None else self.sequence.logits.copy()
+        return None if self.sequence.logits is None else self.model.device.download(self.sequence.logits)
 
     @property
     def policy_name(self) -> str:
@@ -135,7 +137,7 @@ class Context:
     def stats(self) -> Stats:
         pager = self.sequence.pager
         return Stats(
-            pool_bytes=pager.pool.memory.nbytes,
+            pool_bytes=self.settings.blocks * pager.pool.block_bytes,
             resident_bytes=len(pager.table.block_of) * pager.pool.block_bytes,
             host_bytes=pager.host.nbytes,
             page_outs=pager.event_counts["page_out"],
@@ -177,12 +179,9 @@ class Context:
         rows: list[np.ndarray] = []
 
         def prefill(part: list[int]) -> None:
-            for logits in self.sequence.feed(part, all_logits):
-                if not all_logits:
-                    rows.clear()
-                rows.append(logits)
+            for length in self.sequence.feed(part, rows if all_logits else None):
                 if progress:
-                    progress(len(self))
+                    progress(length)
 
         if lookahead:
             window = self.settings.lookahead
@@ -191,7 +190,7 @@ class Context:
             prefill(ids[-window:])
         else:
             prefill(ids)
-        return np.concatenate(rows) if all_logits else rows[-1][-1]
+        return np.array(rows) if all_logits else self.model.device.download(self.sequence.logits)
 
     def generate(
         self,
@@ -297,6 +296,7 @@ class Context:
         scores = None
         if self._policy.scoring and not self.sequence.table.all_resident:
             queries = self._probe(upcoming) if upcoming else self.sequence.latest_queries(self.settings.lookahead)
+            self.model.device.synchronize()  # or the clock would count the probe
             started = time.perf_counter()
             scores = self._policy.scores(Evidence(self.sequence, queries, upcoming))
             self._rescoring_seconds += time.perf_counter() - started

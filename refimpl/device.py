@@ -1,7 +1,7 @@
 """Where arrays live. Everything that differs between the CPU and a GPU, apart from the ops, is in a `Device`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -14,12 +14,25 @@ from refimpl.ops.types import Array
 Result = TypeVar("Result")
 
 
+class Defaults(NamedTuple):
+    kv: str
+    batch_positions: int
+
+    def batch(self, chunk: int) -> int:
+        """In chunks."""
+        return max(self.batch_positions // chunk, 1)
+
+
+CPU_DEFAULTS = Defaults("f32", batch_positions=1)
+GPU_DEFAULTS = Defaults("f16", batch_positions=1024)  # with fewer, the tensor cores wait for weights and launches
+
+
 class Device(Protocol):
     """Running out of memory raises MemoryError on either device."""
 
     name: str  # "cpu" or "cuda"
     description: str  # for banners and benchmarks
-    default_kv: str
+    defaults: Defaults
     ops: Any  # `refimpl.ops`, or its twin
 
     def free_memory(self) -> int | None:
@@ -39,20 +52,23 @@ class Device(Protocol):
     def random(self, shape: tuple[int, ...], deviation: float, seed: int) -> Array:
         """Random bfloat16 weights around 0, made on the device."""
 
-    def download(self, array: Array) -> np.ndarray:
-        """A new host copy, made once the work that writes `array` is done."""
+    def download(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
+        """A host copy, new or in a contiguous `out`, made once the work that writes `array` is done."""
 
     def write(self, target: Array, source: np.ndarray) -> None:
         """Overwrite a contiguous device array from the host. The caller may reuse `source` at once."""
 
     def host_memory(self, size: int) -> np.ndarray:
-        """uint8 [size] on the host, of the kind that `copy_out` and `copy_in` are fast with."""
+        """uint8 [size] on the host, of the kind that copies to and from the device are fast with."""
 
     def copy_out(self, target: np.ndarray, source: Array) -> None:
         """Start copying device bytes to `host_memory`, after all the work and copies asked for so far."""
 
     def copy_in(self, target: Array, source: np.ndarray) -> None:
-        """Start copying `host_memory` to device bytes, after all the work and copies asked for so far."""
+        """Start copying `host_memory` to device bytes, after all the work and copies asked for so far.
+
+        Both are [bytes] or [rows, bytes], and the source may have gaps between its rows.
+        """
 
     def await_copies(self) -> None:
         """Make later device work wait for the copies started so far. The host does not wait."""
@@ -72,7 +88,7 @@ class CpuDevice:
 
     name = "cpu"
     description = "CPU (NumPy)"
-    default_kv = "f32"
+    defaults = CPU_DEFAULTS
     ops: Any = ops
 
     def free_memory(self) -> int | None:
@@ -97,8 +113,10 @@ class CpuDevice:
             piece[:] = rng.standard_normal(piece.size, np.float32) * np.float32(deviation)
         return weights
 
-    def download(self, array: Array) -> np.ndarray:
-        return np.array(array, order="C")
+    def download(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
+        out = np.empty(array.shape, array.dtype) if out is None else out
+        out[...] = array
+        return out
 
     def write(self, target: Array, source: np.ndarray) -> None:
         target[...] = source

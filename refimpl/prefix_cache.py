@@ -64,13 +64,13 @@ class PrefixCache:
         if document_end is not None:
             ends.insert(0, min(whole_number("document_end", document_end, least=0), len(ids)))
         # A window short of the document's end, so that even the shortest question's window lies after the entry.
-        boundaries = [max(end - settings.lookahead, 0) // settings.chunk * settings.chunk for end in ends]
+        boundaries = [max(end - settings.lookahead, 0) // settings.width * settings.width for end in ends]
 
         reused = self._restore_longest(sequence, ids[: boundaries[-1]])
         for boundary in boundaries:
             if boundary > len(context):
                 context.feed(ids[len(context) : boundary], progress=progress)
-                if not reused or boundary - reused > settings.chunk:  # one more chunk is quicker to read than to store
+                if not reused or boundary - reused > settings.width:  # one more batch is quicker to read than to store
                     self._store(sequence)
         return reused
 

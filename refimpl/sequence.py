@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,11 +24,14 @@ from refimpl.token_tree import TokenTree
 from refimpl.verifier import Verifier
 
 
-def settings_for(model: Model, pool: int | None, kv: str | None, max_ctx: int | None, **others: Any) -> Settings:
-    """Settings that suit this model. None for `kv` or `max_ctx` takes the device's or the model's own."""
+def settings_for(
+    model: Model, pool: int | None, kv: str | None, max_ctx: int | None, batch: int | None = None, **others: Any
+) -> Settings:
+    """Settings that suit this model. None for `kv`, `max_ctx` or `batch` takes the device's or the model's own."""
     checked_model(model)
-    kv = model.device.default_kv if kv is None else kv
+    kv = model.device.defaults.kv if kv is None else kv
     settings = Settings(pool, kv, model.max_ctx if max_ctx is None else max_ctx, **others)
+    settings = replace(settings, batch=model.device.defaults.batch(settings.chunk) if batch is None else batch)
     if settings.max_ctx > model.max_ctx:
         raise KVFlashError(f"max_ctx {settings.max_ctx:,} is beyond this model's limit of {model.max_ctx:,} tokens")
     return settings
@@ -47,21 +51,21 @@ def _allocate(model: Model, settings: Settings, watcher: Watcher | None, taps: T
             return ModelCache(model.device, model.layout, settings, watcher, taps)
     raise KVFlashError(
         f"a cache of {format_bytes(size)} does not fit on the {model.device.description}; "
-        f"lower {'max_ctx' if settings.pool is None else 'the pool'} or use a smaller KV format"
+        f"lower {'max_ctx' if settings.pool is None else 'the pool'} or the batch, or use a smaller KV format"
     )
 
 
-def _forward(model: Model, cache: ModelCache, all_logits: bool = False) -> Array:
-    """The batch that the cache has been readied for -> logits [T, V], or those of its last token [1, V]."""
+def _forward(model: Model, cache: ModelCache) -> tuple[Array, Array]:
+    """The batch that the cache has been readied for -> its hidden states [T, E], and its last token's logits [V]."""
     hidden = model.forward(cache.ids, cache)
-    return model.logits(hidden if all_logits else hidden[-1:])
+    return hidden, model.logits(hidden[-1:])[0]
 
 
 class Mark(NamedTuple):
     length: int
     resident: list[int]
     scores: dict[int, float]
-    logits: np.ndarray | None
+    logits: Array | None
     buffers: dict[str, np.ndarray]
 
 
@@ -85,7 +89,7 @@ class Sequence:
         self._decode = model.device.replayable(partial(_forward, model, self.cache))
         self._verifier = Verifier(model, self.cache, tree_nodes)
         self.tokens: list[int] = []
-        self.logits: np.ndarray | None = None  # for the next token: [V]
+        self.logits: Array | None = None  # for the next token, on the device, where it is sampled: [V]
 
     @property
     def table(self) -> PageTable:
@@ -97,7 +101,7 @@ class Sequence:
             self._verifier.forget()
             self.tokens, self.logits = [], None
 
-    def next_logits(self) -> np.ndarray:
+    def next_logits(self) -> Array:
         if self.logits is None:
             raise KVFlashError("there is nothing to continue; feed a prompt first")
         return self.logits
@@ -116,36 +120,37 @@ class Sequence:
         by_layer = self._latest(self.cache.features, self.cache.taps.positions)
         return by_layer.swapaxes(0, 1).reshape(by_layer.shape[1], -1)
 
-    def feed(self, ids: list[int], all_logits: bool = False) -> Iterator[np.ndarray]:
-        """Run the ids batch by batch, yielding each batch's logits as `run` returns them.
+    def feed(self, ids: list[int], rows: list[np.ndarray] | None = None) -> Iterator[int]:
+        """Run the ids batch by batch, yielding the text's length after each. `rows` is as in `run`.
 
-        Batches end where chunks do. A chunk therefore opens, and evicts, only between batches, and every
-        query sees what it would have seen had the tokens come one at a time.
+        Batches end at fixed positions, so the same calls give the same bits whatever the pool.
         """
         done = 0
         while done < len(ids):
-            room = self.settings.chunk - len(self.tokens) % self.settings.chunk
-            yield self.run(ids[done : done + room], all_logits)
+            room = self.settings.width - len(self.tokens) % self.settings.width
+            self.run(ids[done : done + room], rows)
             done += room
+            yield len(self.tokens)
 
-    def run(self, ids: list[int], all_logits: bool = False) -> np.ndarray:
-        """One batch, within one chunk -> logits [T, V] or [1, V]. If it fails, it has not happened."""
-        with self._whole_or_not_at_all():
+    def run(self, ids: list[int], rows: list[np.ndarray] | None = None) -> None:
+        """One batch. If it fails, it has not happened. `rows` is given the logits after each token, on the host."""
+        with self._whole_or_not_at_all(len(ids)):
             self.cache.begin_batch(ids)
-            on_device = self._decode() if len(ids) == 1 else _forward(self.model, self.cache, all_logits)
-            logits = self.device.download(on_device)
+            hidden, last = self._decode() if len(ids) == 1 else _forward(self.model, self.cache)
+            logits = last.copy()  # a graph writes the same place next time
+            if rows is not None:
+                rows += [*self._logits_of(hidden[:-1]), self.device.download(logits)]
             with uninterrupted():
                 self.cache.recurrent.commit()
                 self.tokens += ids
-                self.logits = logits[-1].copy()
-        return logits
+                self.logits = logits
 
     def verify(self, tree: TokenTree) -> None:
         """Run a token and guesses after it in one pass, but keep only that token. `accept` may add more.
 
         The deepest guess must lie in the token's chunk, so that a wrong guess can never cause an eviction.
         """
-        with self._whole_or_not_at_all():
+        with self._whole_or_not_at_all(1):
             self.pager.append(1)
             self._verifier.run(len(self.tokens), tree)
             self._keep(0, tree.tokens[0])
@@ -196,14 +201,14 @@ class Sequence:
         """All that a snapshot needs. The chunks are fetched as they are written, so write it at once."""
         self._settle()
         buffers = {name: self.device.download(buffer) for name, buffer in self.cache.fixed_buffers().items()}
-        logits = np.empty(0, np.float32) if self.logits is None else self.logits
+        logits = np.empty(0, np.float32) if self.logits is None else self.device.download(self.logits)
         return {"tokens": np.array(self.tokens, np.int32), "logits": logits, **buffers, **self.pager.state()}
 
     def restore(self, state: Tensors) -> None:
         """Fill an empty sequence from what `state` gave. If that fails, it is still empty."""
         tokens = token_ids(expect(state, "tokens", np.int32).tolist(), self.model.vocab_size)
         self.check_room(len(tokens))
-        logits = expect(state, "logits", np.float32, (self.model.vocab_size,)) if tokens else None
+        logits = self.device.upload(expect(state, "logits", np.float32, (self.model.vocab_size,))) if tokens else None
         buffers = {name: expect(state, name, own.dtype, own.shape) for name, own in self.cache.fixed_buffers().items()}
         with uninterrupted():
             self.pager.restore(state, len(tokens))
@@ -211,18 +216,32 @@ class Sequence:
             self.tokens, self.logits = tokens, logits
 
     @contextmanager
-    def _whole_or_not_at_all(self) -> Iterator[None]:
-        """Around one batch. If its tokens do not get added, the page table goes back to where it was."""
+    def _whole_or_not_at_all(self, count: int) -> Iterator[None]:
+        """Around a batch of `count` tokens. If they do not get added, the caches go back to where they were."""
         self.drop_guesses()
-        length, opens_chunk = len(self.tokens), len(self.tokens) % self.settings.chunk == 0
+        length, kept = len(self.tokens), []
+        opens_chunk = self.settings.chunks_in(length + count) > self.table.chunks
         resident = self.table.resident() if opens_chunk else None  # only then can it change
         try:
+            if count > self.settings.chunk:  # these rings have no room for more that might be taken back
+                kept = [(ring.buffer, ring.buffer.copy()) for ring in (self.cache.queries, self.cache.features)]
             yield
         except MemoryError as error:
-            raise KVFlashError(f"the {self.device.description} ran out of memory; lower the pool") from error
+            cure = "the pool or the batch" if self.settings.batch > 1 else "the pool"
+            raise KVFlashError(f"the {self.device.description} ran out of memory; lower {cure}") from error
         finally:
-            if self.table.length > len(self.tokens):
-                self.pager.rewind(length, self.table.resident() if resident is None else resident, self.table.scores)
+            with uninterrupted():
+                self.pager.end_batch()
+                if self.table.length > len(self.tokens):
+                    resident = self.table.resident() if resident is None else resident
+                    self.pager.rewind(length, resident, self.table.scores)
+                    for buffer, copy in kept:
+                        buffer[...] = copy
+
+    def _logits_of(self, hidden: Array) -> Iterator[np.ndarray]:
+        """[T, E] -> each token's [V]. A chunk at a time, as a wide batch's logits could fill the device."""
+        for first in range(0, len(hidden), self.settings.chunk):
+            yield from self.device.download(self.model.logits(hidden[first : first + self.settings.chunk]))
 
     def _keep(self, node: int, token: int) -> None:
         logits = self._verifier.logits_after(node)

@@ -54,9 +54,9 @@ class Verifier:
         """The node that continues the path with this token, if it was guessed."""
         return self._tree.child(self._path[-1], token) if self._path else None
 
-    def logits_after(self, node: int) -> np.ndarray:
-        """[V]. Only accepted rows ever cross to the host."""
-        return self._cache.device.download(self._logits[node])
+    def logits_after(self, node: int) -> Array:
+        """[V], in a copy that outlasts the next pass."""
+        return self._logits[node].copy()
 
     def accept(self, node: int) -> None:
         self._path.append(node)

@@ -56,6 +56,7 @@ def pools(draw, kv=FORMATS):
     return {
         "pool": blocks * chunk, "chunk": chunk, "sinks": sinks, "tail": tail, "tau": draw(st.integers(1, 9)),
         "kv": draw(st.sampled_from(kv)), "max_ctx": MAX_CTX, "placement_seed": draw(st.none() | st.integers(0, 99)),
+        "batch": draw(st.sampled_from([1, 2, 7])),  # 7 evicts chunks that the same batch wrote
     }  # fmt: skip
 
 

@@ -9,9 +9,9 @@ from scripts import Arbitrary, Feed, Generate, assert_same_bits, ledger, play, r
 
 from refimpl import Context, KVFlashError, Policy
 from refimpl.device import CpuDevice
-from refimpl.paging import host_store
+from refimpl.paging import host_store, staging
 
-SMALL = {"pool": 24, "chunk": 4, "sinks": 1, "tail": 2, "tau": 5, "max_ctx": 256}
+SMALL = {"pool": 24, "chunk": 4, "sinks": 1, "tail": 2, "tau": 5, "max_ctx": 256, "batch": 1}
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,7 @@ SMALL = {"pool": 24, "chunk": 4, "sinks": 1, "tail": 2, "tau": 5, "max_ctx": 256
         ({"tau": 0}, "tau must be"),
         ({"tail": 0}, "tail must be"),
         ({"chunk": 0}, "chunk must be"),
+        ({"batch": 0}, "batch must be"),
         ({"kv": "q3"}, "unknown KV format"),
         ({"policy": "newest"}, "unknown policy"),
         ({"policy": Arbitrary}, "scores"),
@@ -139,9 +140,13 @@ def test_a_lookahead_shows_the_policy_the_queries_of_the_question(hybrid):
 
 
 @pytest.mark.parametrize("failure", [RuntimeError, KeyboardInterrupt])
-@pytest.mark.parametrize("batches", [0, 7, 10, 11])  # the last two are the probe's
-def test_a_failure_in_mid_batch_leaves_the_last_completed_batch(model, monkeypatch, failure, batches):
-    context, ids = Context(model, **SMALL), random_ids(48)
+@pytest.mark.parametrize(
+    ("batch", "batches", "fed"),
+    [(1, 0, 0), (1, 7, 28), (1, 10, 40), (1, 11, 40), (8, 1, 32), (8, 2, 40)],  # from 40 on, it is in the probe
+)
+def test_a_failure_in_mid_batch_leaves_the_last_completed_batch(model, monkeypatch, failure, batch, batches, fed):
+    settings = SMALL | {"batch": batch}
+    context, ids = Context(model, **settings), random_ids(48)
     forward, calls = model.forward, iter(range(batches))
 
     def failing(*arguments):
@@ -153,13 +158,25 @@ def test_a_failure_in_mid_batch_leaves_the_last_completed_batch(model, monkeypat
     with monkeypatch.context() as patch, pytest.raises(failure):
         patch.setattr(model, "forward", failing)
         context.feed(ids, lookahead=True)
-    assert context.tokens == ids[: min(4 * batches, 40)]
+    assert context.tokens == ids[:fed]
 
-    twin = Context(model, **SMALL)
+    twin = Context(model, **settings)
     if context.tokens:
         assert_same_bits(context.logits, twin.feed(context.tokens))
     assert ledger(context) == ledger(twin)
     assert_same_bits(play(context, [Feed(9, 1), Generate(7)]), play(twin, [Feed(9, 1), Generate(7)]))
+
+
+def test_a_failed_wide_batch_gives_back_the_chunk_that_it_began_in_and_the_recent_queries(model, monkeypatch):
+    """It is long enough to evict that half-written chunk, and to go all the way round the ring of queries."""
+    context, twin = (Context(model, **SMALL | {"batch": 20}) for _ in range(2))
+    for each in (context, twin):
+        each.feed(random_ids(30))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(model, "logits", lambda hidden: 1 / 0)
+        context.feed(random_ids(50, seed=1))
+    assert_same_bits(play(context, [Generate(7)]), play(twin, [Generate(7)]))
+    assert context.stats.reselects == 1 and ledger(context) == ledger(twin)
 
 
 def test_ctrl_c_waits_until_the_chunks_have_moved(monkeypatch):
@@ -215,11 +232,13 @@ class LateCopies(CpuDevice):
     synchronize = await_copies
 
 
-def test_late_copies_are_waited_for_and_a_chunk_goes_to_the_host_once(monkeypatch):
+@pytest.mark.parametrize("batch", [1, 8])
+def test_late_copies_are_waited_for_and_a_chunk_goes_to_the_host_once(monkeypatch, batch):
     model, script = tiny_model("llama"), [Feed(60, 0, lookahead=True), Generate(40)]
-    expected = play(Context(model, **SMALL), script)
+    expected = play(Context(model, **SMALL | {"batch": batch}), script)
     monkeypatch.setattr(model, "device", LateCopies())
-    context = Context(model, **SMALL)
+    monkeypatch.setattr(staging, "BATCH_CHUNKS", 3)
+    context = Context(model, **SMALL | {"batch": batch})
     assert_same_bits(play(context, script), expected)
     assert model.device.outs == len(context.sequence.pager.host.held) < context.stats.page_outs
 

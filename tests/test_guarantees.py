@@ -26,8 +26,9 @@ from scripts import (
 )
 
 from refimpl import Context, Policy
+from refimpl.paging import staging
 from refimpl.paging.sizing import footprint
-from refimpl.policies import qk
+from refimpl.policies import host_rows
 from refimpl.policies.registry import make_policy
 
 
@@ -98,8 +99,8 @@ class Meter:
         if self.names is not None and name not in self.names:
             return getattr(self.inner, name)
 
-        def measured(*arguments):
-            result = getattr(self.inner, name)(*arguments)
+        def measured(*arguments, **options):
+            result = getattr(self.inner, name)(*arguments, **options)
             parts = [part for x in (*arguments, result) for part in (x if isinstance(x, tuple) else [x])]
             self.sizes[name] = max([self.sizes.get(name, 0), *(x.nbytes for x in parts if hasattr(x, "__dlpack__"))])
             return result
@@ -112,13 +113,15 @@ def test_bound(model, monkeypatch, pool, policy, more_chunks):
     """Once the fixed buffers have been filled, a longer text allocates nothing new and handles no larger array."""
     with monkeypatch.context() as patch:
         sizes = {}
-        patch.setattr(qk, "SUMMARIES_AT_ONCE", 16)  # so that a short text fills that buffer too
+        patch.setattr(host_rows, "ROWS_AT_ONCE", 16)  # so that a short text fills these buffers too
+        patch.setattr(staging, "BATCH_CHUNKS", 16)
         patch.setattr(model, "device", Meter(model.device, {"zeros", "upload"}, sizes))
         context = Context(model, policy=policy, **pool)
         cache, cost = context.sequence.cache, footprint(model.layout, context.settings)
-        assert context.stats.pool_bytes == cache.pager.pool.memory.nbytes == pool["pool"] * cost.per_token
-        fixed = [*cache.fixed_buffers().values(), cache.recurrent.buffer, cache.pager.staging.memory]
-        assert sum(buffer.nbytes for buffer in fixed) == cost.fixed
+        assert context.stats.pool_bytes == pool["pool"] * cost.per_token
+        buffers = [*cache.fixed_buffers().values(), cache.recurrent.buffer]
+        buffers += [each.memory for each in (cache.pager.pool, *cache.staging.halves)]
+        assert sum(buffer.nbytes for buffer in buffers) == context.stats.pool_bytes + cost.fixed
 
         sizes.clear()
         play(context, [Feed(26 * pool["chunk"], 0, lookahead=True), Generate(pool["tau"] + 2)])
@@ -145,7 +148,7 @@ class TieWatch(Policy):
 def test_schedule(model, case, policy, sizes):
     pool, script = case
     watch, sizes = TieWatch(policy), itertools.cycle(sizes)
-    whole, cut = Context(model, policy=watch, **pool), Context(model, policy=TieWatch(policy), **pool)
+    whole, cut = Context(model, policy=watch, **pool), Context(model, policy=TieWatch(policy), **pool | {"batch": 1})
     for step in script:
         expected, rows = play(whole, [step]), []
         assume(not watch.near_tie)
@@ -208,8 +211,8 @@ def test_a_reset_context_is_a_new_one(model, case, policy):
     assert_same_bits(play(used, script), play(Context(model, policy=policy, **pool), script))
 
 
-@pytest.mark.parametrize("chunk", [4, 16, 64])
-def test_batches_shorter_and_longer_than_the_window_match_one_pass(model, chunk):
+@pytest.mark.parametrize(("chunk", "batch"), [(4, 1), (16, 1), (64, 1), (4, 20)])
+def test_batches_shorter_and_longer_than_the_window_match_one_pass(model, chunk, batch):
     ids = random_ids(150)
-    logits = Context(model, None, kv="f32", chunk=chunk, max_ctx=150).feed(ids, all_logits=True)
+    logits = Context(model, None, kv="f32", chunk=chunk, max_ctx=150, batch=batch).feed(ids, all_logits=True)
     assert_close(logits, dense_logits(on_cpu(model), ids, np.ones((150, 150), bool)))

@@ -276,9 +276,10 @@ def test_sampling_has_the_targets_distribution_and_a_biased_sampler_is_caught():
 @pytest.mark.parametrize(
     ("text", "guesses"),
     [
-        ([1, 2, 3, 4, 5, 6, 9, 1, 2, 3], [4, 5, 6, 9]),
-        ([0, 1, 2, 3, 7, 7, 7, 7, 9, 1, 2, 3, 8, 0, 1, 2, 3], [7, 7, 7, 7]),  # the longest match, not the latest
-        ([1, 2, 1, 2, 1], [2, 1, 2, 1]),
+        ([1, 2, 3, 4, 5, 6, 9, 1, 2, 3], [4]),  # each further token that matches doubles the guesses
+        ([1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 1, 2, 3, 4, 5, 6], [7, 8, 9, 0]),
+        ([0, 1, 2, 3, 7, 7, 7, 7, 9, 1, 2, 3, 8, 0, 1, 2, 3], [7, 7]),  # the longest match, not the latest
+        ([1, 2, 1, 2, 1, 2, 1], [2, 1, 2, 1]),
         ([1, 2, 3, 4, 2, 3], []),
         ([5, 5], []),
     ],

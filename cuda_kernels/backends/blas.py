@@ -26,17 +26,16 @@ class Blas:
         self._workspace = cupy.empty(WORKSPACE_BYTES, cupy.uint8)  # or cuBLAS would allocate inside a graph
         self._call("cublasCreate_v2", byref(self._handle))
 
-    def matmul(self, x: Array, weight: Array) -> Array:
-        """Contiguous x [T, in] and weight [out, in] of one type -> float32 [T, out]."""
+    def matmul(self, x: Array, weight: Array, onto: Array | None) -> Array:
         (tokens, inputs), outputs = x.shape, len(weight)
-        out = cupy.empty((tokens, outputs), cupy.float32)
+        out = cupy.empty((tokens, outputs), cupy.float32) if onto is None else onto
         self._call("cublasSetStream_v2", self._handle, c_void_p(cupy.cuda.get_current_stream().ptr))
         self._call("cublasSetWorkspace_v2", self._handle, c_void_p(self._workspace.data.ptr), c_size_t(WORKSPACE_BYTES))
 
         # cuBLAS reads columns first, and so sees each matrix transposed. Ask it for out.T = weight @ x.T.
         problem = (TRANSPOSED, AS_IS, outputs, tokens, inputs)
         product = (byref(c_float(1)), *_matrix(weight), *_matrix(x))
-        target = (byref(c_float(0)), *_matrix(out))
+        target = (byref(c_float(onto is not None)), *_matrix(out))
         self._call("cublasGemmEx", self._handle, *problem, *product, *target, COMPUTE_FLOAT32, DEFAULT_ALGORITHM)
         return out
 

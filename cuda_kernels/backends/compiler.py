@@ -22,6 +22,7 @@ from refimpl.errors import KVFlashError
 from refimpl.ops import formats
 
 PACKAGE = Path(__file__).parents[1]
+EARLY_START = (9, 0)  # the first compute capability that has it
 
 
 class ArrayKind(NamedTuple):
@@ -74,7 +75,18 @@ def compile_ptx(variant: Variant) -> str:
     with patch("numba.cuda.dispatcher.get_current_device", lambda: card):
         ptx, _ = cuda.compile_ptx(function, signature, cc=variant.capability, launch_bounds=bounds)
     (mangled,) = re.findall(r"\.entry (\w+)", ptx)
-    return re.sub(rf"\b{mangled}", function.__name__, ptx)
+    ptx = re.sub(rf"\b{mangled}", function.__name__, ptx)
+    return _starting_early(ptx) if variant.capability >= EARLY_START else ptx
+
+
+def _starting_early(ptx: str) -> str:
+    """Starting a small kernel takes longer than running it. So each lets the next one start at once, and then waits
+    for those before it to end, unless it says itself where to wait. This is *programmatic dependent launch*.
+    """
+    wait = "griddepcontrol.wait;"
+    opening = "griddepcontrol.launch_dependents; " + ("" if wait in ptx else wait)
+    body = ptx.index("{", ptx.index(".entry")) + 1
+    return f"{ptx[:body]}\n{opening}{ptx[body:]}"
 
 
 def assemble(ptx: str, capability: tuple[int, int]) -> bytes:

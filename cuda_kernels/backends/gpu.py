@@ -1,33 +1,46 @@
 """Running kernels on a GPU, on CuPy arrays.
 
-Numba compiles a kernel and CuPy launches it. Numba's own launcher takes over 100 microseconds a call on CuPy
-arrays, and cannot give a kernel more than 48 KiB of shared memory.
+Numba compiles a kernel and the driver launches it. Numba's own launcher takes over 100 microseconds a call on CuPy
+arrays, cannot give a kernel more than 48 KiB of shared memory, and cannot let it start early.
 """
 
+import struct
 from collections.abc import Iterable
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import cupy
 import numpy as np
+from cuda.bindings import driver
 
 from cuda_kernels.backends.blas import Blas
-from cuda_kernels.backends.compiler import Variant, cubin_path, kind_of
+from cuda_kernels.backends.compiler import EARLY_START, Variant, cubin_path, kind_of
+from cuda_kernels.checks import require
 from cuda_kernels.dialect import Kernel
 from refimpl.ops.types import Array
 
 
+def _checked(returned: tuple) -> Any:
+    """The driver returns a status, and then its result if it has one."""
+    status, *results = returned
+    if status != driver.CUresult.CUDA_SUCCESS:
+        out_of_memory = status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        raise (MemoryError if out_of_memory else RuntimeError)(f"the CUDA driver reports {status.name}")
+    return results[0] if results else None
+
+
 @cache
-def _load(variant: Variant, shared_bytes: int) -> cupy.RawKernel:
-    function = cupy.RawModule(path=str(cubin_path(variant))).get_function(variant.kernel.py_func.__name__)
-    if shared_bytes:
-        function.max_dynamic_shared_size_bytes = max(shared_bytes, function.max_dynamic_shared_size_bytes)
+def _load(variant: Variant, shared_bytes: int) -> Any:
+    module = _checked(driver.cuModuleLoad(bytes(cubin_path(variant))))
+    function = _checked(driver.cuModuleGetFunction(module, variant.kernel.py_func.__name__.encode()))
+    limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
     return function
 
 
-def _flatten(arguments: Iterable[Any]) -> list[Any]:
+def _flatten(arguments: Iterable[Any]) -> list[int]:
     """The arguments as a Numba kernel takes them: one parameter for each number."""
-    parameters: list[Any] = []
+    parameters: list[int] = []
     for argument in arguments:
         if isinstance(argument, cupy.ndarray):  # the zeros stand for its owner, which only the CPU has use for
             parameters += (0, 0, argument.size, argument.itemsize, argument.data.ptr)
@@ -35,10 +48,23 @@ def _flatten(arguments: Iterable[Any]) -> list[Any]:
         elif isinstance(argument, tuple):
             parameters += _flatten(argument)
         elif isinstance(argument, float):
-            parameters.append(np.float32(argument))
+            parameters += struct.unpack("I", np.float32(argument).tobytes())
         else:
             parameters.append(0 if argument is None else argument)
     return parameters
+
+
+@lru_cache(maxsize=1024)
+def _configuration(grid: tuple[int, ...], threads: int, shared_bytes: int, stream: int, early: bool) -> Any:
+    config, attribute = driver.CUlaunchConfig(), driver.CUlaunchAttribute()
+    config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared_bytes, driver.CUstream(stream)
+    if early:
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 class Gpu:
@@ -48,17 +74,32 @@ class Gpu:
         card = cupy.cuda.Device()
         self.capability = divmod(int(card.compute_capability), 10)
         self.multiprocessors: int = card.attributes["MultiProcessorCount"]
+        self.shared_bytes: int = card.attributes["MaxSharedMemoryPerBlockOptin"]
+        self.starts_early = self.capability >= EARLY_START
+        _checked(driver.cuInit(0))
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(card.id))))
 
     def address(self, array: Array) -> int:
         return array.data.ptr
 
+    def read(self, array: Array) -> np.ndarray:
+        stream = cupy.cuda.get_current_stream()
+        require(
+            not stream.is_capturing(), "a CUDA graph cannot stop to check slots; check them first, and say `trusted`"
+        )
+        return array.get()
+
     def run(self, kernel: Kernel, grid: tuple[int, ...], threads: int, shared_bytes: int, arguments: tuple) -> None:
-        variant = Variant(kernel, tuple(map(kind_of, arguments)), threads, self.capability)
-        _load(variant, shared_bytes)(grid, (threads,), tuple(_flatten(arguments)), shared_mem=shared_bytes)
+        _checked(driver.cuCtxSetCurrent(self._context))  # a new thread has none
+        function = _load(Variant(kernel, tuple(map(kind_of, arguments)), threads, self.capability), shared_bytes)
+        config = _configuration(grid, threads, shared_bytes, cupy.cuda.get_current_stream().ptr, self.starts_early)
+        parameters = np.array(_flatten(arguments), np.int64)
+        addresses = parameters.ctypes.data + 8 * np.arange(len(parameters))
+        _checked(driver.cuLaunchKernelEx(config, function, addresses.ctypes.data, 0))
 
     @cached_property
     def _blas(self) -> Blas:
         return Blas()
 
-    def matmul(self, x: Array, weight: Array) -> Array:
-        return self._blas.matmul(x, weight)
+    def matmul(self, x: Array, weight: Array, onto: Array | None = None) -> Array:
+        return self._blas.matmul(x, weight, onto)

@@ -59,7 +59,7 @@ def meet_warp(value: Any) -> tuple[list[Any], int]:
 
 def _as_on_a_gpu(argument: Any) -> Any:
     if isinstance(argument, tuple):
-        return type(argument)(*map(_as_on_a_gpu, argument))
+        return getattr(argument, "_make", tuple)(map(_as_on_a_gpu, argument))
     if isinstance(argument, np.ndarray) and argument.dtype == ml_dtypes.bfloat16:
         return argument.view(np.uint16)
     return np.float32(argument) if isinstance(argument, float) else argument
@@ -76,6 +76,10 @@ class Simulator:
     arrays: Any = np
     capability = (9, 0)
     multiprocessors = 4  # enough for work to be split, and few enough to be quick
+    shared_bytes = 227 << 10
+
+    def read(self, array: np.ndarray) -> np.ndarray:
+        return array
 
     def address(self, array: np.ndarray) -> int:
         return array.ctypes.data
@@ -96,5 +100,6 @@ class Simulator:
             for warp in _warps:
                 warp.barrier.abort()  # frees lanes that wait for one that raised
 
-    def matmul(self, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        return x.astype(np.float32) @ weight.astype(np.float32).T
+    def matmul(self, x: np.ndarray, weight: np.ndarray, onto: np.ndarray | None = None) -> np.ndarray:
+        product = x.astype(np.float32) @ weight.astype(np.float32).T
+        return product if onto is None else np.add(onto, product, out=onto)

@@ -1,10 +1,10 @@
-"""Elementwise functions: a thread for each element."""
+"""Elementwise functions."""
 
 import math
 
 from cuda_kernels.checks import expect, expect_choice, require
-from cuda_kernels.dialect import ONE, ZERO, Kernel, cuda, device_function, float32, specialised
-from cuda_kernels.runtime import backend, element, empty, launch_per_element
+from cuda_kernels.dialect import ONE, ZERO, Kernel, block_index, cuda, device_function, float32, specialised
+from cuda_kernels.runtime import EACH, backend, element, empty, launch_per_element, launch_per_few, load_own, own_column
 from refimpl.ops.types import Activation, Array
 
 GELU_SLOPE, GELU_CUBIC = float32(math.sqrt(2 / math.pi)), float32(0.044715)
@@ -45,9 +45,12 @@ def make_gate_kernel(activation: Activation) -> Kernel:
 
     @cuda.jit
     def gate_kernel(x: Array, gates: Array, out: Array) -> None:
-        row, column = element()
-        if column < out.shape[1]:
-            out[row, column] = x[row, column] * activate(gates[row, column])
+        values, own_gates = cuda.local.array(EACH, float32), cuda.local.array(EACH, float32)
+        load_own(x, values)
+        load_own(gates, own_gates)
+        for turn in range(EACH):
+            if own_column(turn) < out.shape[1]:
+                out[block_index()[0], own_column(turn)] = values[turn] * activate(own_gates[turn])
 
     return gate_kernel
 
@@ -60,7 +63,7 @@ def gate(x: Array, gates: Array, activation: Activation) -> Array:
     expect_choice("activation", activation, ACTIVATIONS)
     x = as_matrix(x)
     gates, out = backend().arrays.broadcast_to(as_matrix(gates), x.shape), empty(*x.shape)
-    launch_per_element(make_gate_kernel(activation), *out.shape, x, gates, out)
+    launch_per_few(make_gate_kernel(activation), *out.shape, x, gates, out)
     return out.reshape(shape)
 
 

@@ -1,4 +1,4 @@
-"""Reading and writing one row in each KV format. The bytes are exactly those of `refimpl.ops.formats`."""
+"""Reading a row in each KV format, and quantising one. The bytes are exactly those of `refimpl.ops.formats`."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from refimpl.ops.formats import GROUP
 from refimpl.ops.types import Array, Rows
 
 SMALLEST_NORMAL = np.finfo(np.float32).tiny
+
+Place = tuple[int, int, int]  # a block, a KV head and a row
 
 
 class Stored(NamedTuple):
@@ -23,44 +25,28 @@ def stored(rows: Rows) -> Stored:
     return Stored(rows.codes, rows.scales)
 
 
-# A reader gives element `dim` of the row at `place`, which is (block, head, row).
+# A reader gives element `dim` of the row at `place`.
 
 
 @device_function
-def read_float(rows: Stored, place: tuple[int, int, int], dim: int) -> float:
+def read_float(rows: Stored, place: Place, dim: int) -> float:
     return float32(rows.codes[place][dim])
 
 
 @device_function
-def read_q8_0(rows: Stored, place: tuple[int, int, int], dim: int) -> float:
+def read_q8_0(rows: Stored, place: Place, dim: int) -> float:
     return float32(rows.codes[place][dim]) * float32(rows.scales[place][dim // GROUP])
 
 
 @device_function
-def read_q4_0(rows: Stored, place: tuple[int, int, int], dim: int) -> float:
+def read_q4_0(rows: Stored, place: Place, dim: int) -> float:
     code = rows.codes[place][dim // 2] >> dim % 2 * 4 & 15
     return (float32(code) - float32(8)) * float32(rows.scales[place][dim // GROUP])
 
 
 READERS = {"f32": read_float, "f16": read_float, "q8_0": read_q8_0, "q4_0": read_q4_0}
 
-# A writer stores one unit of x [D] in that row: an element, or a group that shares a scale.
-
-
-@device_function
-def write_float(rows: Stored, place: tuple[int, int, int], x: Array, dim: int) -> None:
-    rows.codes[place][dim] = x[dim]
-
-
-@device_function
-def _peak(x: Array, first: int) -> float:
-    """The group's first element of largest magnitude. A NaN wins, so that the scale passes it on."""
-    peak = x[first]
-    for offset in range(1, GROUP):
-        value = x[first + offset]
-        if abs(value) > abs(peak) or value != value:
-            peak = value
-    return peak
+# The quantisers' arithmetic. A group's *peak* is its first element of largest magnitude.
 
 
 @device_function
@@ -74,31 +60,22 @@ def _truncate(x: float) -> int:
 
 
 @device_function
-def write_q8_0(rows: Stored, place: tuple[int, int, int], x: Array, group: int) -> None:
-    first = group * GROUP
-    scale = abs(_peak(x, first)) / float32(127)
-    rows.scales[place][group] = scale
-    reciprocal = _reciprocal(scale)
-    for offset in range(GROUP):
-        steps = rounded_product(x[first + offset], reciprocal)
-        whole = _truncate(steps)
-        rows.codes[place][first + offset] = whole + _truncate(float32(2) * (steps - float32(whole)))
+def q8_0_scale(peak: float) -> float:
+    return abs(peak) / float32(127)
 
 
 @device_function
-def _q4_0_code(value: float, reciprocal: float) -> int:
-    return min(_truncate(rounded_product(value, reciprocal) + float32(8.5)), 15)
+def q8_0_code(value: float, scale: float) -> int:
+    steps = rounded_product(value, _reciprocal(scale))
+    whole = _truncate(steps)
+    return whole + _truncate(float32(2) * (steps - float32(whole)))
 
 
 @device_function
-def write_q4_0(rows: Stored, place: tuple[int, int, int], x: Array, group: int) -> None:
-    first = group * GROUP
-    scale = _peak(x, first) / float32(-8)
-    rows.scales[place][group] = scale
-    reciprocal = _reciprocal(scale)
-    for offset in range(0, GROUP, 2):
-        dim = first + offset
-        rows.codes[place][dim // 2] = _q4_0_code(x[dim], reciprocal) | _q4_0_code(x[dim + 1], reciprocal) << 4
+def q4_0_scale(peak: float) -> float:
+    return peak / float32(-8)
 
 
-WRITERS = {"f32": write_float, "f16": write_float, "q8_0": write_q8_0, "q4_0": write_q4_0}
+@device_function
+def q4_0_code(value: float, scale: float) -> int:
+    return min(_truncate(rounded_product(value, _reciprocal(scale)) + float32(8.5)), 15)

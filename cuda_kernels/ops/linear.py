@@ -1,76 +1,68 @@
-"""Matrix products and table look-ups. One token has a kernel of its own, and a batch goes to cuBLAS."""
+"""Matrix products and table look-ups. One token has kernels of its own, and a batch goes to cuBLAS."""
 
 import numpy as np
 
-from cuda_kernels.checks import INT32, WEIGHT_TYPES, expect, require
-from cuda_kernels.dialect import NAN, Kernel, block_index, cuda, device_function, specialised
-from cuda_kernels.ops.dot import make_dot, plan_dot
-from cuda_kernels.primitives import WIDEN, to_bfloat
-from cuda_kernels.runtime import backend, ceil_div, element, empty, launch, launch_per_element
-from refimpl.ops.types import Array
+from cuda_kernels.checks import INT32, WEIGHT_TYPES, expect, expect_choice, require
+from cuda_kernels.dialect import NAN, Kernel, cuda, specialised
+from cuda_kernels.ops.activations import ACTIVATIONS, gate
+from cuda_kernels.ops.matvec import gated_matvec, matvecs
+from cuda_kernels.ops.terms import gated_split, split
+from cuda_kernels.primitives import WIDEN
+from cuda_kernels.runtime import backend, element, empty, launch_per_element
+from refimpl.ops.types import Activation, Array
 
-
-@specialised
-def make_matvec_kernel(dtype: str, wide: bool, threads: int) -> Kernel:
-    dot = make_dot(dtype, wide, threads)
-
-    @cuda.jit
-    def matvec_kernel(x: Array, weight: Array, out: Array) -> None:
-        first = 2 * block_index()[0]
-        second = min(first + 1, len(weight) - 1)
-        sums = dot(x[0], weight[first], weight[second])
-        if cuda.threadIdx.x == 0:
-            out[0, first], out[0, second] = sums
-
-    return matvec_kernel
-
-
-@device_function
-def _unchanged(x: float) -> float:
-    return x
-
-
-@specialised
-def make_split_kernel(dtype: str) -> Kernel:
-    narrow = to_bfloat if dtype == "bfloat16" else _unchanged  # storing rounds to float16
-    widen = WIDEN[dtype]
-
-    @cuda.jit
-    def split_kernel(x: Array, parts: Array) -> None:
-        token, column = element()
-        if column < x.shape[1]:
-            parts[0, token, column] = narrow(x[token, column])
-            parts[1, token, column] = narrow(x[token, column] - widen(parts[0, token, column]))
-
-    return split_kernel
-
-
-def _batch_product(x: Array, weight: Array) -> Array:
-    """cuBLAS wants x in the weights' type, and bfloat16 would keep just 8 of its 24 bits.
-
-    So x becomes two rows: its rounded value, and what the rounding lost. For a batch of one chunk the time goes to
-    reading the weights, and that is still done once.
-    """
-    if weight.dtype == np.float32:
-        return backend().matmul(backend().arrays.ascontiguousarray(x), weight)
-    tokens, inputs = x.shape
-    parts = empty(2, tokens, inputs, dtype=weight.dtype)
-    launch_per_element(make_split_kernel(weight.dtype.name), tokens, inputs, x, parts)
-    products = backend().matmul(parts.reshape(2 * tokens, inputs), weight)
-    return products[:tokens] + products[tokens:]
+FEW_TOKENS = 256  # up to here, reading the weights takes longer than multiplying by them
 
 
 def linear(x: Array, weight: Array) -> Array:
     """x [T, in] times weight [out, in], transposed -> [T, out]."""
-    outputs, inputs = expect("weight", weight, (None, None), WEIGHT_TYPES)
-    tokens, _ = expect("x", x, (None, inputs))
-    require(weight.size > 0 and weight.flags.c_contiguous, "weight must be contiguous and not empty")
-    if tokens > 1:
-        return _batch_product(x, weight)
-    out = empty(tokens, outputs)
-    plan = plan_dot(x, weight)
-    launch(make_matvec_kernel(*plan), (ceil_div(outputs, 2), tokens), plan.threads, x, weight, out)
-    return out
+    return linears(x, weight)[0]
+
+
+def linears(x: Array, *weights: Array) -> tuple[Array, ...]:
+    """x [T, in], weights [out, in] -> each one's [T, out]."""
+    tokens, inputs = expect("x", x, (None, None))
+    for weight in weights:
+        _expect_weight("weight", weight, (None, inputs))
+    if len({weight.dtype for weight in weights}) != 1:
+        return tuple(linear(x, weight) for weight in weights)
+    if tokens == 1:
+        return matvecs(x, weights)
+    if weights[0].dtype == np.float32:
+        x = backend().arrays.ascontiguousarray(x)
+        return tuple(backend().matmul(x, weight) for weight in weights)
+    terms = split(x, weights[0].dtype)
+    return tuple(_product(terms, weight) for weight in weights)
+
+
+def gated_mlp(x: Array, gate_proj: Array, up_proj: Array, down_proj: Array, activation: Activation) -> Array:
+    """x [T, E], gate_proj and up_proj [F, E], down_proj [E, F] -> [T, E]."""
+    tokens, width = expect("x", x, (None, None))
+    inner, _ = _expect_weight("gate_proj", gate_proj, (None, width))
+    _expect_weight("up_proj", up_proj, (inner, width))
+    _expect_weight("down_proj", down_proj, (None, inner))
+    expect_choice("activation", activation, ACTIVATIONS)
+    if tokens == 1 and gate_proj.dtype == up_proj.dtype:
+        return linear(gated_matvec(x, gate_proj, up_proj, activation), down_proj)
+    up, gates = linears(x, up_proj, gate_proj)
+    if down_proj.dtype == np.float32:
+        return linear(gate(up, gates, activation), down_proj)
+    return _product(gated_split(up, gates, activation, down_proj.dtype), down_proj)
+
+
+def _expect_weight(name: str, weight: Array, shape: tuple[int | None, int]) -> tuple[int, ...]:
+    expect(name, weight, shape, WEIGHT_TYPES)
+    require(weight.size > 0 and weight.flags.c_contiguous, f"{name} must be contiguous and not empty")
+    return weight.shape
+
+
+def _product(terms: Array, weight: Array) -> Array:
+    """terms [2, T, in], weight [out, in] -> [T, out]."""
+    _, tokens, inputs = terms.shape
+    if tokens > FEW_TOKENS:  # cuBLAS adds the second product as it writes it, which saves a pass over both
+        return backend().matmul(terms[0], weight, onto=backend().matmul(terms[1], weight))
+    both = backend().matmul(terms.reshape(2 * tokens, inputs), weight)
+    return both[:tokens] + both[tokens:]
 
 
 @specialised

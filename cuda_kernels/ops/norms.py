@@ -1,33 +1,45 @@
-"""RMS normalisation: a thread block for each row."""
+"""RMS normalisation: a thread block for each row, which it holds in registers between the sum and the division."""
 
 import math
 
 from cuda_kernels.checks import expect
-from cuda_kernels.dialect import ZERO, cuda, float32
+from cuda_kernels.dialect import ONE, WARP, ZERO, Kernel, block_index, cuda, float32, specialised, thread_index
 from cuda_kernels.ops.activations import as_matrix
-from cuda_kernels.reductions import block_sum
-from cuda_kernels.runtime import empty, launch, threads_for
+from cuda_kernels.reductions import block_sum, warp_sum
+from cuda_kernels.runtime import EACH, ceil_div, empty, launch, threads_for
 from refimpl.ops.types import Array
 
 
-@cuda.jit
-def rms_norm_kernel(x: Array, weight: Array | None, eps: float, out: Array) -> None:
-    row, width = cuda.blockIdx.x, x.shape[1]
-    squares = ZERO
-    for column in range(cuda.threadIdx.x, width, cuda.blockDim.x):
-        squares += x[row, column] * x[row, column]
-    root = math.sqrt(block_sum(squares) / float32(width) + eps)
-    for column in range(cuda.threadIdx.x, width, cuda.blockDim.x):
-        normed = x[row, column] / root
-        out[row, column] = normed if weight is None else normed * weight[column]
+@specialised
+def make_rms_norm_kernel(threads: int, each: int) -> Kernel:
+    add_up = warp_sum if threads == WARP else block_sum
+
+    @cuda.jit
+    def rms_norm_kernel(x: Array, weight: Array | None, eps: float, out: Array) -> None:
+        values, weights = cuda.local.array(each, float32), cuda.local.array(each, float32)
+        row, width, squares = block_index()[0], x.shape[1], ZERO
+        for turn in range(each):
+            column = turn * threads + thread_index()
+            values[turn] = weights[turn] = ZERO
+            if column < width:
+                values[turn], weights[turn] = x[row, column], ONE if weight is None else weight[column]
+        for turn in range(each):
+            squares += values[turn] * values[turn]
+        gain = ONE / math.sqrt(add_up(squares) / float32(width) + eps)
+        for turn in range(each):
+            column = turn * threads + thread_index()
+            if column < width:
+                out[row, column] = values[turn] * gain * weights[turn]
+
+    return rms_norm_kernel
 
 
 def rms_norm(x: Array, weight: Array | None, eps: float) -> Array:
     """[..., E], float32 [E] or None -> [..., E]."""
-    shape = expect("x", x, None)
+    *_, width = shape = expect("x", x, None)
     if weight is not None:
-        expect("weight", weight, shape[-1:])
-    x = as_matrix(x)
+        expect("weight", weight, (width,))
+    x, threads = as_matrix(x), threads_for(ceil_div(width, EACH), most=512)
     out = empty(*x.shape)
-    launch(rms_norm_kernel, (len(x),), threads_for(shape[-1], most=1024), x, weight, float(eps), out)
+    launch(make_rms_norm_kernel(threads, ceil_div(width, threads)), (len(x),), threads, x, weight, float(eps), out)
     return out.reshape(shape)

@@ -1,36 +1,10 @@
-"""Writing keys or values into their slots, and reading blocks of them back."""
+"""Reading blocks of stored rows back."""
 
 from cuda_kernels.checks import INT32, expect, expect_rows
 from cuda_kernels.dialect import NAN, Kernel, cuda, specialised
-from cuda_kernels.ops.formats import READERS, WRITERS, Stored, stored
+from cuda_kernels.ops.formats import READERS, Stored, stored
 from cuda_kernels.runtime import element, empty, launch_per_element
-from refimpl.ops.formats import FORMATS
 from refimpl.ops.types import Array, Rows
-
-
-@specialised
-def make_set_rows_kernel(kv: str) -> Kernel:
-    write = WRITERS[kv]
-
-    @cuda.jit
-    def set_rows_kernel(rows: Stored, x: Array, slots: Array, units: int) -> None:
-        blocks, heads, chunk, _ = rows.codes.shape
-        token, column = element()
-        head, unit = divmod(column, units)
-        slot = slots[token]
-        if head < heads and 0 <= slot < blocks * chunk:  # an index of -1 would wrap around to the last block
-            write(rows, (slot // chunk, head, slot % chunk), x[token, head], unit)
-
-    return set_rows_kernel
-
-
-def set_rows(rows: Rows, x: Array, slots: Array) -> None:
-    """Store x [T, G, D] at slots [T]. A slot outside the pool is left unwritten."""
-    _, heads, _, size = expect_rows("rows", rows)
-    tokens, _, _ = expect("x", x, (None, heads, size))
-    expect("slots", slots, (tokens,), INT32)
-    units = FORMATS[rows.format].scales_per_row(size) or size  # a thread writes a whole group, or one float
-    launch_per_element(make_set_rows_kernel(rows.format), tokens, heads * units, stored(rows), x, slots, units)
 
 
 @specialised

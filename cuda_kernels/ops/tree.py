@@ -4,9 +4,8 @@ NumPy takes the nodes in order and hands each one its parent's state. Here every
 walk its whole path: that repeats a little arithmetic, but no node waits for another and no state is stored.
 """
 
-from cuda_kernels.checks import INT32, MAX_HEAD_SIZE, expect, expect_rows, require
+from cuda_kernels.checks import INT32, expect, expect_rows, require
 from cuda_kernels.dialect import (
-    LOWEST,
     WARP,
     ZERO,
     Kernel,
@@ -18,11 +17,21 @@ from cuda_kernels.dialect import (
     thread_index,
 )
 from cuda_kernels.ops.activations import silu
-from cuda_kernels.ops.attention import checked_problem
-from cuda_kernels.ops.attention.combine import combine
-from cuda_kernels.ops.attention.portable import hand_in, make_absorb, splits_for
-from cuda_kernels.ops.attention.problem import Partials, Problem, empty_partials, look_up, visible_span
-from cuda_kernels.ops.delta import COLUMNS, QUAD, Steps, make_column_functions, my_column, prepare_steps
+from cuda_kernels.ops.attention.combine import Partials, combine, empty_partials
+from cuda_kernels.ops.attention.problem import (
+    Problem,
+    checked_problem,
+    launch_per_head,
+    look_up,
+    visible_rows,
+    visible_span,
+)
+from cuda_kernels.ops.attention.rung2_online_softmax import before_any_key
+from cuda_kernels.ops.attention.rung3_shared_scores import make_absorb
+from cuda_kernels.ops.attention.rung4_warp_reductions import warp_per_key
+from cuda_kernels.ops.attention.rung5_split_keys import hand_in, splits_for
+from cuda_kernels.ops.delta.inputs import checked_inputs
+from cuda_kernels.ops.delta.plain import COLUMNS, QUAD, Steps, make_column_functions, my_column, prepare_steps
 from cuda_kernels.ops.formats import stored
 from cuda_kernels.runtime import ceil_div, element, empty, launch, launch_per_element
 from refimpl.ops.types import Array, BlockTable, Rows
@@ -40,33 +49,21 @@ def _length(path: Array) -> int:
 @specialised
 def make_tree_attention_kernel(kv: str, on_path: bool) -> Kernel:
     """The portable attention kernel, in two forms: for the table's rows before the root, and for a node's path."""
-    absorb = make_absorb(kv)
+    absorb = make_absorb(kv, warp_per_key)
 
     @cuda.jit
     def tree_attention_kernel(problem: Problem, paths: Array, partials: Partials) -> None:
-        mixed = cuda.shared.array(MAX_HEAD_SIZE, float32)
-        node, head, split = block_index()
-        _, heads, size = problem.q.shape
-        capacity, kv_heads, chunk, _ = problem.keys.codes.shape
-        query, kv_head = problem.q[node, head], head // (heads // kv_heads)
-        (oldest, _), root = visible_span(problem, node), int(problem.positions[0])
-
-        top, total = LOWEST, ZERO
-        for dim in range(thread_index(), size, WARP):
-            mixed[dim] = ZERO
+        (node, _, split), root, running = block_index(), int(problem.positions[0]), before_any_key()
         if on_path:
+            oldest, _ = visible_span(problem, node)
             for depth in range(max(oldest - root, 0), _length(paths[node])):
-                top, total = absorb(problem, query, (0, kv_head, int(paths[node, depth])), 1, top, total, mixed)
+                row = int(paths[node, depth])
+                running = absorb(problem, (0, row, row + 1), running)
         else:
             for entry in range(split, len(problem.table.blocks), cuda.gridDim.z):
-                block, start = look_up(problem.table, entry)
-                if not 0 <= block < capacity:
-                    break
-                first, stop = max(oldest - int(start), 0), min(root - int(start), chunk)
-                for row in range(first, stop, WARP):
-                    count = min(WARP, stop - row)
-                    top, total = absorb(problem, query, (int(block), kv_head, row), count, top, total, mixed)
-        hand_in(partials, top, total, mixed)
+                (block, first, stop), (_, start) = visible_rows(problem, node, entry), look_up(problem.table, entry)
+                running = absorb(problem, (block, first, min(stop, root - int(start))), running)
+        hand_in(running, partials)
 
     return tree_attention_kernel
 
@@ -85,7 +82,7 @@ def tree_attend(
 ) -> Array:
     """q [T, H, D] -> [T, H, D]. A node's path is one more split, which `combine` weighs like the others."""
     past = checked_problem(q, keys, values, table, positions, scale, window)
-    nodes, heads, size = q.shape
+    nodes, _, size = q.shape
     expect("paths", paths, (nodes, nodes), INT32)
     for name, scratch in (("node_keys", node_keys), ("node_values", node_values)):
         _, kv_heads, rows, scratch_size = expect_rows(name, scratch)
@@ -96,8 +93,8 @@ def tree_attend(
     splits = splits_for(past)
     partials = empty_partials(past, splits + 1)
     last_split = Partials(*(part[:, :, splits:] for part in partials))
-    launch(make_tree_attention_kernel(keys.format, False), (nodes, heads, splits), WARP, past, paths, partials)
-    launch(make_tree_attention_kernel(keys.format, True), (nodes, heads, 1), WARP, path, paths, last_split)
+    launch_per_head(make_tree_attention_kernel(keys.format, False), past, splits, paths, partials)
+    launch_per_head(make_tree_attention_kernel(keys.format, True), path, 1, paths, last_split)
     return combine(partials)
 
 
@@ -148,7 +145,7 @@ def tree_delta_rule(
     q: Array, k: Array, v: Array, a: Array, b: Array, a_log: Array, dt_bias: Array, state: Array, paths: Array
 ) -> Array:
     """With `delta_rule`'s shapes -> [T, H, Dv]."""
-    steps = prepare_steps(q, k, v, a, b, a_log, dt_bias, state)
+    steps = prepare_steps(checked_inputs(q, k, v, a, b, a_log, dt_bias, state))
     nodes, heads, value_size = v.shape
     expect("paths", paths, (nodes, nodes), INT32)
     out, grid = empty(*v.shape), (ceil_div(value_size, COLUMNS), heads, nodes)

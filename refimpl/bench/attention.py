@@ -1,16 +1,15 @@
 """Time paged attention on the GPU, beside each back end of PyTorch's scaled_dot_product_attention (SDPA)."""
 
 import argparse
-import importlib.util
 import json
-import statistics
 import warnings
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from refimpl.bench.gpu import microseconds, torch_microseconds, torch_with_cuda
 from refimpl.device import Device, open_device
 from refimpl.display import note, table
 from refimpl.errors import KVFlashError, whole_number
@@ -22,7 +21,6 @@ CHUNK = 64
 BACK_ENDS = {"flash": "FLASH_ATTENTION", "cuDNN": "CUDNN_ATTENTION", "efficient": "EFFICIENT_ATTENTION", "math": "MATH"}
 BYTES_PER_ROUND = 256 << 20  # a round reads several layers, or it would time the L2 cache and not the memory
 LARGEST_ERROR = 2e-3  # of the largest output; float16 has 11 bits
-SAMPLES, ROUNDS = 15, 5
 
 
 @dataclass
@@ -51,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
     for keys in args.keys:
         whole_number("--keys", keys, least=whole_number("--queries", args.queries, least=1))
     device = open_device("cuda")
-    torch = _torch_with_cuda()
+    torch = torch_with_cuda()
 
     timings = []
     for heads in geometries:
@@ -89,15 +87,6 @@ def _spell(heads: Heads) -> str:
     return f"{heads.query_heads}/{heads.kv_heads}/{heads.size}"
 
 
-def _torch_with_cuda() -> Any:
-    if importlib.util.find_spec("torch"):
-        import torch
-
-        if torch.cuda.is_available():
-            return torch
-    raise KVFlashError("this benchmark needs PyTorch with CUDA; install kvflash[peers]")
-
-
 def measure(device: Device, heads: Heads, keys: int, queries: int, kv: str) -> Timing:
     """Ours reads chunks scattered over a pool, under a causal mask. SDPA reads contiguous rows with no mask."""
     import cupy
@@ -129,8 +118,8 @@ def measure(device: Device, heads: Heads, keys: int, queries: int, kv: str) -> T
     if not error <= LARGEST_ERROR:
         raise AssertionError(f"attention at {_spell(heads)} over {keys:,} keys is off by {error:.1e}")
 
-    our_time = _microseconds(ours) / layers
-    sdpa = {name: _time_sdpa(back_end, q, k, v) for name, back_end in BACK_ENDS.items()}
+    our_time = microseconds(ours) / layers
+    sdpa = {name: time_sdpa(back_end, q, k, v) for name, back_end in BACK_ENDS.items()}
     fastest = min(time for time in sdpa.values() if time is not None)
     return Timing(_spell(heads), keys, error, our_time, sdpa, our_time / fastest)
 
@@ -147,7 +136,7 @@ def _error(out: Any, q: Any, k: Any, v: Any) -> float:
     return float((out - expected).abs().max() / expected.abs().max())
 
 
-def _time_sdpa(back_end: str, q: Any, k: Any, v: Any) -> float | None:
+def time_sdpa(back_end: str, q: Any, k: Any, v: Any) -> float | None:
     """q [T, H, D], k and v [layers, G, S, D]. The faster of two ways to say that heads share their keys."""
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -165,25 +154,5 @@ def _time_sdpa(back_end: str, q: Any, k: Any, v: Any) -> float | None:
                 attend(query)
             except RuntimeError:  # it has no kernel for this shape, or no memory
                 continue
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                attend(query)
-        times.append(_microseconds(graph.replay) / len(k))
+            times.append(torch_microseconds(partial(attend, query)) / len(k))
     return min(times, default=None)
-
-
-def _microseconds(replay: Callable[[], object]) -> float:
-    """The median time of one call, by the GPU's clock. PyTorch and CuPy share the default stream."""
-    import torch
-
-    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    samples = []
-    for _ in range(SAMPLES):
-        replay()  # keeps the GPU busy while the timed calls are queued
-        start.record()
-        for _ in range(ROUNDS):
-            replay()
-        stop.record()
-        stop.synchronize()
-        samples.append(1000 * start.elapsed_time(stop) / ROUNDS)
-    return statistics.median(samples)

@@ -61,8 +61,10 @@ def trace_kvflash(model: Model, ids: list[int]) -> Trace:
     outputs: list[list[np.ndarray]] = [[] for _ in model.layout]
     settings = settings_for(model, pool=None, kv="f32", max_ctx=len(ids))
     sequence = Sequence(model, settings, watcher=lambda layer, hidden: outputs[layer].append(hidden.copy()))
-    logits = np.concatenate(list(sequence.feed(ids, all_logits=True)))
-    return Trace(np.stack([np.concatenate(batches) for batches in outputs]), logits)
+    logits: list[np.ndarray] = []
+    for _ in sequence.feed(ids, logits):
+        pass
+    return Trace(np.stack([np.concatenate(batches) for batches in outputs]), np.array(logits))
 
 
 def trace_transformers(folder: Path, ids: list[int]) -> Trace:

@@ -2,13 +2,15 @@
 
 import argparse
 
-from refimpl.bench import attention, decode, parity, restore, speculation
+from refimpl.bench import attention, context, decode, kernels, parity, restore, speculation
 from refimpl.bench.workbench import recall, record, replay, rescoring
 from refimpl.cli.arguments import add_commands
 
 BENCHMARKS = {
     "attention": attention,
+    "context": context,
     "decode": decode,
+    "kernels": kernels,
     "parity": parity,
     "restore": restore,
     "speculation": speculation,

@@ -72,11 +72,11 @@ class Engine:
     def open_context(self, prompt_length: int) -> Context:
         """Size the pool, check that the prompt can fit, load the model, and only then print the banner."""
         args = self.args
-        plan = MemoryPlan(args, self.device.default_kv, self.device.free_memory(), self.pins)
+        plan = MemoryPlan(args, self.device.free_memory(), self.pins)
         plan.check_fit()
         plan.check_prompt(prompt_length)
 
-        settings = {name: getattr(plan.settings, name) for name in ("pool", "kv", "tau", "max_ctx")}
+        settings = {name: getattr(plan.settings, name) for name in ("pool", "kv", "tau", "max_ctx", "batch")}
         gate = None if args.gate == "none" else args.gate
         context = Context(self.model, **settings, **self._objects(policy_name(args)), gate=gate, tree=args.tree)
         for start, stop in self.pins:

@@ -28,6 +28,7 @@ def add_pool_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv", choices=FORMATS, help="the KV format (default: f32 on the CPU, f16 on a GPU)")
     add("--tau", "--kvflash-tau", type=positive, default=64, help="the fewest tokens between reselects (default: 64)")
     add("--max-ctx", type=positive, help="the longest text, in tokens (default: the model's limit)")
+    add("--batch", type=positive, help="chunks that prefill runs at once (default: 1 on the CPU, 16 on a GPU)")
     parser.set_defaults(compress=None, speculate=None)  # for the commands that lack these flags
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from refimpl.cli.flags import policy_name
+from refimpl.device import CPU_DEFAULTS, GPU_DEFAULTS
 from refimpl.errors import KVFlashError
 from refimpl.layout import Recurrent, Sliding
 from refimpl.memory import format_bytes
@@ -15,7 +16,7 @@ from refimpl.paging.host_store import check_host_memory
 from refimpl.paging.recurrent import state_size
 from refimpl.paging.ring import ring_format
 from refimpl.paging.settings import Settings
-from refimpl.paging.sizing import WORK_RESERVE, choose_pool, footprint
+from refimpl.paging.sizing import MAX_AUTO_POOL, WORK_RESERVE, choose_pool, footprint
 from refimpl.policies.registry import make_policy
 from refimpl.sequence import check_length, settings_for
 
@@ -25,16 +26,16 @@ DFLASH_RESERVE = 4 << 30  # the largest published drafter, 1.7 billion parameter
 class MemoryPlan:
     """All sizes are in bytes. `gpu_bytes` is the GPU's free memory before loading, or None on the CPU."""
 
-    def __init__(
-        self, args: argparse.Namespace, default_kv: str, gpu_bytes: int | None, pins: Sequence[tuple[int, int]] = ()
-    ) -> None:
+    def __init__(self, args: argparse.Namespace, gpu_bytes: int | None, pins: Sequence[tuple[int, int]] = ()) -> None:
         policy = policy_name(args)
         scoring = policy == "drafter" or make_policy(policy).scoring  # a drafter can only be made with its model
         self._max_ctx_is_a_promise = args.max_ctx is not None
         self.gpu_bytes = gpu_bytes
         self.model, self.survey = survey_model(args.model)
         self.weight_bytes = self.survey.loaded_bytes()
-        settings = settings_for(self.model, None, args.kv or default_kv, args.max_ctx, tau=args.tau)
+        defaults = CPU_DEFAULTS if gpu_bytes is None else GPU_DEFAULTS
+        kv, batch = args.kv or defaults.kv, args.batch or defaults.batch(Settings.chunk)
+        settings = settings_for(self.model, MAX_AUTO_POOL, kv, args.max_ctx, batch, tau=args.tau)  # any pool, for now
         self.cost = footprint(self.model.layout, settings)
 
         free, self.steps = None, []
@@ -54,6 +55,7 @@ class MemoryPlan:
             pinned_chunks=_pinned_chunks(pins, settings),
         )
         self.settings = replace(settings, pool=choice.slots)
+        self.cost = footprint(self.model.layout, self.settings)  # a full cache has no spare blocks
         self.steps += choice.steps
 
     @property
@@ -99,7 +101,7 @@ class MemoryPlan:
             hopeless = self.weight_bytes + self.cost.fixed >= self.gpu_bytes
             raise KVFlashError(
                 f"{self.model.name} does not fit the GPU: {self.device_sum()}, and {format_bytes(self.gpu_bytes)} "
-                f"is free; {'use --device cpu' if hopeless else 'lower --pool or use a smaller --kv'}"
+                f"is free; {'use --device cpu' if hopeless else 'lower --pool or --batch, or use a smaller --kv'}"
             )
 
     def check_prompt(self, length: int) -> None:

@@ -26,11 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.gpu_memory is None:
         device, notes = choose_device(args.device)
-        plan, place = MemoryPlan(args, device.default_kv, device.free_memory()), f"the {device.description}"
+        plan, place = MemoryPlan(args, device.free_memory()), f"the {device.description}"
     elif args.device == "cpu":
         raise KVFlashError("--gpu-memory plans for a GPU, so it cannot go with --device cpu")
     else:
-        plan, place, notes = MemoryPlan(args, "f16", args.gpu_memory), f"a GPU of {format_bytes(args.gpu_memory)}", []
+        plan, place, notes = MemoryPlan(args, args.gpu_memory), f"a GPU of {format_bytes(args.gpu_memory)}", []
 
     if args.json:
         print(json.dumps(_figures(plan)))
@@ -127,7 +127,7 @@ def _memory(plan: MemoryPlan) -> dict[str, list[str]]:
         "pool": [pool, *plan.steps],
         "fixed": [
             f"{format_bytes(plan.state_bytes)} of windows and recurrent state",
-            f"{format_bytes(plan.cost.fixed)} as allocated, with room to rewind and the policy's buffers",
+            f"{format_bytes(plan.cost.fixed)} as allocated, with room to rewind, spare blocks and the policy's buffers",
         ],
         "host": [host],
         "device": [plan.device_sum(), verdict],

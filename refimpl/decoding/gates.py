@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from refimpl.errors import KVFlashError
+from refimpl.ops.types import Array
 
 
 class Gate:
@@ -19,8 +20,8 @@ class Gate:
     def begin(self, max_tokens: int) -> None:
         """A request starts."""
 
-    def is_open(self, logits: np.ndarray) -> bool:
-        """`logits` [V] are those that chose the token which is about to be run."""
+    def is_open(self, logits: Array) -> bool:
+        """`logits` [V], on the device, are those that chose the token which is about to be run."""
         return True
 
     def after_plain_step(self, seconds: float, guessing_seconds: float) -> None:
@@ -39,7 +40,7 @@ class EntropyGate(Gate):
     def begin(self, max_tokens: int) -> None:
         self._confidence, self._streak, self._has_run, self._tripped = 1.0, 0, False, False
 
-    def is_open(self, logits: np.ndarray) -> bool:
+    def is_open(self, logits: Array) -> bool:
         if not self._tripped:
             top = 1 / float(np.exp(logits - logits.max()).sum())
             self._confidence = (self._confidence + top) / 2
@@ -67,7 +68,7 @@ class EmaGate(Gate):
         self._next_pause = self.FIRST_PAUSE
         self._timings: list[float] = []
 
-    def is_open(self, logits: np.ndarray) -> bool:
+    def is_open(self, logits: Array) -> bool:
         return self.step_seconds is not None and self._pause == 0
 
     def after_plain_step(self, seconds: float, guessing_seconds: float) -> None:

@@ -1,4 +1,7 @@
-"""Choosing a token. The draw for a position depends on the seed and that position alone."""
+"""Choosing a token. The draw for a position depends on the seed and that position alone.
+
+The logits stay on their device: NumPy hands each call below to the library that owns the array.
+"""
 
 import math
 import secrets
@@ -7,6 +10,7 @@ from numbers import Real
 import numpy as np
 
 from refimpl.errors import KVFlashError, whole_number
+from refimpl.ops.types import Array
 
 
 class Sampler:
@@ -28,10 +32,10 @@ class Sampler:
         self.top_k = None if top_k is None else whole_number("top_k", top_k, least=1)
         self.seed = secrets.randbits(32) if seed is None else whole_number("seed", seed, least=0)
 
-    def choose(self, logits: np.ndarray, position: int) -> int:
+    def choose(self, logits: Array, position: int) -> int:
         """The token at `position`, from its logits [V]."""
         best = int(logits.argmax())  # a NaN wins this
-        if not math.isfinite(logits[best]):
+        if not math.isfinite(float(logits[best])):
             raise KVFlashError(f"the logits for position {position} are not finite; check the weights, or try kv f32")
         if self.temperature == 0:
             return best
@@ -39,12 +43,12 @@ class Sampler:
         draw = np.random.default_rng([self.seed, position]).random()
         return int(np.searchsorted(cumulative, draw * cumulative[-1], side="right"))
 
-    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+    def probabilities(self, logits: Array) -> Array:
         """After temperature, then top-k, then top-p. [V] -> float64 [V]."""
         with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to minus infinity
             weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
         if self.top_k is not None or self.top_p < 1:
             ranked = np.argsort(-weights, kind="stable")
             kept = np.cumsum(weights[ranked[: self.top_k]])
-            weights[ranked[np.searchsorted(kept, self.top_p * kept[-1]) + 1 :]] = 0
+            weights[ranked[int(np.searchsorted(kept, self.top_p * kept[-1])) + 1 :]] = 0
         return weights / weights.sum()

@@ -76,9 +76,11 @@ class Speculator:
         guessed = clock()
         if len(tree.tokens) == 1:
             sequence.run([token])
+            sequence.device.synchronize()  # the gate's clock must see the work done
             self.gate.after_plain_step(clock() - guessed, guessed - started)
         else:
             sequence.verify(tree)
+            sequence.device.synchronize()
             self.rounds += 1
             self.guesses += len(tree.tokens) - 1
             self._round_tokens, self._round_seconds = 1, clock() - started

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from refimpl.errors import KVFlashError
 from refimpl.layout import Cache, Heads, Paged, Shared, Sliding
 from refimpl.models.config import FULL, SLIDING, Config
-from refimpl.models.layers import Experts, GatedMLP, Linear, RMSNorm, Rope, read_heads
+from refimpl.models.layers import Experts, GatedMLP, Linear, RMSNorm, Rope, project, read_heads
 from refimpl.models.model import Model
 from refimpl.models.rotary import RopeSettings, read_rope
 from refimpl.models.weights import Weights
@@ -65,39 +65,29 @@ def _layer_heads(config: Config, index: int, layer_type: str) -> Heads:
     return replace(read_heads(config, default_size=256), scale=1.0)  # the norms of q and k set the scale
 
 
-class KeysAndValues:
-    def __init__(self, config: Config, weights: Weights, plan: AttentionPlan) -> None:
-        self.ops, self.eps, self.size = weights.ops, config.eps, plan.heads.size
-        outputs, bias = plan.heads.kv_heads * self.size, config.flag("attention_bias")
-        one_projection = config.flag("attention_k_eq_v") and isinstance(plan.memory, Paged)
-        self.k_proj = Linear(weights.under("k_proj"), config.width, outputs, bias)
-        self.v_proj = None if one_projection else Linear(weights.under("v_proj"), config.width, outputs, bias)
-        self.k_norm = RMSNorm(weights.under("k_norm"), self.size, config.eps)
-
-    def __call__(self, x: Array) -> tuple[Array, Array]:
-        """[T, E] -> k (before RoPE) and v, each [T, G, D]. Even from one projection they differ, so both are stored."""
-        k = self.k_proj(x).reshape(len(x), -1, self.size)
-        v = k if self.v_proj is None else self.v_proj(x).reshape(k.shape)
-        return self.k_norm(k), self.ops.rms_norm(v, None, self.eps)
-
-
 class Attention:
     def __init__(self, config: Config, weights: Weights, layer: int, plan: AttentionPlan) -> None:
-        self.layer, self.size = layer, plan.heads.size
+        self.ops, self.eps, self.layer, self.size = weights.ops, config.eps, layer, plan.heads.size
         inner, bias = plan.heads.query_heads * self.size, config.flag("attention_bias")
-        self.q_proj = Linear(weights.under("q_proj"), config.width, inner, bias)
+        self.projections = [Linear(weights.under("q_proj"), config.width, inner, bias)]
         self.q_norm = RMSNorm(weights.under("q_norm"), self.size, config.eps)
-        self.keys_and_values = None if isinstance(plan.memory, Shared) else KeysAndValues(config, weights, plan)
+        if not isinstance(plan.memory, Shared):
+            one_for_both = config.flag("attention_k_eq_v") and isinstance(plan.memory, Paged)
+            self.projections += [
+                Linear(weights.under(name), config.width, plan.heads.kv_heads * self.size, bias)
+                for name in (["k_proj"] if one_for_both else ["k_proj", "v_proj"])
+            ]
+            self.k_norm = RMSNorm(weights.under("k_norm"), self.size, config.eps)
         self.o_proj = Linear(weights.under("o_proj"), inner, config.width, bias)
         self.rope = Rope(weights, plan.rope)
 
     def __call__(self, x: Array, cache: Cache) -> Array:
         """[T, E] -> [T, E]."""
-        if self.keys_and_values is not None:
-            k, v = self.keys_and_values(x)
+        q, *k_and_v = (y.reshape(len(x), -1, self.size) for y in project(x, *self.projections))
+        if k_and_v:  # even from one projection they come to differ, so both are stored
+            k, v = self.k_norm(k_and_v[0]), self.ops.rms_norm(k_and_v[-1], None, self.eps)
             cache.store(self.layer, self.rope(k, cache.positions), v)
-        q = self.q_norm(self.q_proj(x).reshape(len(x), -1, self.size))
-        mixed = cache.attend(self.layer, self.rope(q, cache.positions))
+        mixed = cache.attend(self.layer, self.rope(self.q_norm(q), cache.positions))
         return self.o_proj(mixed.reshape(len(x), -1))
 
 

@@ -6,7 +6,7 @@ sliding_attention   the others, with more query heads; plain RoPE               
 
 from refimpl.layout import Cache, Paged, Sliding
 from refimpl.models.config import FULL, SLIDING, Config
-from refimpl.models.layers import Experts, GatedMLP, Linear, RMSNorm, Rope, read_heads
+from refimpl.models.layers import Experts, GatedMLP, Linear, RMSNorm, Rope, project, read_heads
 from refimpl.models.model import Model
 from refimpl.models.rotary import read_rope
 from refimpl.models.weights import Weights
@@ -41,12 +41,12 @@ class Attention:
     def __call__(self, x: Array, cache: Cache) -> Array:
         """[T, E] -> [T, E]."""
         by_head = (len(x), -1, self.heads.size)
-        q = self.q_norm(self.q_proj(x).reshape(by_head))
-        k, v = self.k_norm(self.k_proj(x).reshape(by_head)), self.v_proj(x).reshape(by_head)
+        q, k, v, gates = project(x, self.q_proj, self.k_proj, self.v_proj, self.g_proj)
+        q, k, v = self.q_norm(q.reshape(by_head)), self.k_norm(k.reshape(by_head)), v.reshape(by_head)
 
         cache.store(self.layer, self.rope(k, cache.positions), v)
         mixed = cache.attend(self.layer, self.rope(q, cache.positions))
-        gates = self.g_proj(x).reshape(len(x), self.heads.query_heads, -1)  # [T, H, 1], or [T, H, D]
+        gates = gates.reshape(len(x), self.heads.query_heads, -1)  # [T, H, 1], or [T, H, D]
         return self.o_proj(self.ops.gate(mixed, gates, "softplus").reshape(len(x), -1))
 
 

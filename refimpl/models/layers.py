@@ -29,8 +29,16 @@ class Linear:
 
     def __call__(self, x: Array) -> Array:
         """[T, inputs] -> [T, outputs]."""
-        y = self.ops.linear(x, self.weight)
+        return self.add_bias(self.ops.linear(x, self.weight))
+
+    def add_bias(self, y: Array) -> Array:
         return y if self.bias is None else y + self.bias
+
+
+def project(x: Array, *layers: Linear) -> list[Array]:
+    """[layer(x) for layer in layers], as one op."""
+    products = layers[0].ops.linears(x, *(layer.weight for layer in layers))
+    return [layer.add_bias(y) for layer, y in zip(layers, products, strict=True)]
 
 
 class RMSNorm:
@@ -65,7 +73,10 @@ class GatedMLP:
 
     def __call__(self, x: Array) -> Array:
         """[T, E] -> [T, E]."""
-        return self.down_proj(self.ops.gate(self.up_proj(x), self.gate_proj(x), self.activation))
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        if down.bias is None:
+            return self.ops.gated_mlp(x, gate.weight, up.weight, down.weight, self.activation)
+        return down(self.ops.gate(*project(x, up, gate), self.activation))
 
 
 class Experts:

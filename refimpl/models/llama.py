@@ -2,7 +2,7 @@
 
 from refimpl.layout import Cache, Paged
 from refimpl.models.config import FULL, Config
-from refimpl.models.layers import GatedMLP, Linear, RMSNorm, Rope, read_heads
+from refimpl.models.layers import GatedMLP, Linear, RMSNorm, Rope, project, read_heads
 from refimpl.models.model import Model
 from refimpl.models.rotary import read_rope
 from refimpl.models.weights import Weights
@@ -27,8 +27,8 @@ class Attention:
 
     def project(self, x: Array) -> tuple[Array, Array, Array]:
         """[T, E] -> q [T, H, D], k and v [T, G, D]."""
-        by_head = (len(x), -1, self.heads.size)
-        return self.q_proj(x).reshape(by_head), self.k_proj(x).reshape(by_head), self.v_proj(x).reshape(by_head)
+        q, k, v = (y.reshape(len(x), -1, self.heads.size) for y in project(x, self.q_proj, self.k_proj, self.v_proj))
+        return q, k, v
 
     def __call__(self, x: Array, cache: Cache) -> Array:
         """[T, E] -> [T, E]."""

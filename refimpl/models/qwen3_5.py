@@ -9,7 +9,7 @@ from collections.abc import Callable
 from refimpl.errors import KVFlashError
 from refimpl.layout import Cache, Paged, Recurrent
 from refimpl.models.config import FULL, LINEAR, Config
-from refimpl.models.layers import GatedMLP, Linear, RMSNorm, Rope, read_heads
+from refimpl.models.layers import GatedMLP, Linear, RMSNorm, Rope, project, read_heads
 from refimpl.models.model import Model
 from refimpl.models.rotary import read_rope
 from refimpl.models.weights import Weights
@@ -36,9 +36,10 @@ class GatedAttention:
     def __call__(self, x: Array, cache: Cache) -> Array:
         """[T, E] -> [T, E]."""
         by_head = (len(x), -1, self.heads.size)
-        query_and_gate = self.q_proj(x).reshape(len(x), -1, 2, self.heads.size)  # [T, H, 2, D]
+        query_and_gate, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
+        query_and_gate = query_and_gate.reshape(len(x), -1, 2, self.heads.size)  # [T, H, 2, D]
         q, gates = self.q_norm(query_and_gate[:, :, 0]), query_and_gate[:, :, 1]
-        k, v = self.k_norm(self.k_proj(x).reshape(by_head)), self.v_proj(x).reshape(by_head)
+        k, v = self.k_norm(k.reshape(by_head)), v.reshape(by_head)
 
         cache.store(self.layer, self.rope(k, cache.positions), v)
         mixed = cache.attend(self.layer, self.rope(q, cache.positions))
@@ -72,13 +73,14 @@ class DeltaNet:
         """[T, E] -> [T, E]."""
         by_key_head, by_value_head = (len(x), -1, self.memory.key_size), (len(x), -1, self.memory.value_size)
         key_width = self.memory.key_heads * self.memory.key_size
-        qkv = cache.causal_conv(self.layer, self.qkv_proj(x), self.conv)
+        qkv, z, a, b = project(x, self.qkv_proj, self.z_proj, self.a_proj, self.b_proj)
+        qkv = cache.causal_conv(self.layer, qkv, self.conv)
         q = qkv[:, :key_width].reshape(by_key_head)
         k = qkv[:, key_width : 2 * key_width].reshape(by_key_head)
         v = qkv[:, 2 * key_width :].reshape(by_value_head)
 
-        read = cache.delta_rule(self.layer, q, k, v, self.a_proj(x), self.b_proj(x), self.a_log, self.dt_bias)
-        gated = self.ops.gate(self.norm(read), self.z_proj(x).reshape(by_value_head), "silu")
+        read = cache.delta_rule(self.layer, q, k, v, a, b, self.a_log, self.dt_bias)
+        gated = self.ops.gate(self.norm(read), z.reshape(by_value_head), "silu")
         return self.out_proj(gated.reshape(len(x), -1))
 
 

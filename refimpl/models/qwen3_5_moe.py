@@ -1,7 +1,7 @@
 """Qwen3.5 and Qwen3.6 with a mixture of experts for every MLP. The same layers are paged as in `qwen3_5.py`."""
 
 from refimpl.models.config import Config
-from refimpl.models.layers import Experts, GatedMLP, Linear
+from refimpl.models.layers import Experts, GatedMLP, Linear, project
 from refimpl.models.qwen3_5 import Qwen35
 from refimpl.models.weights import Weights
 from refimpl.ops.types import Array
@@ -19,8 +19,9 @@ class MixtureOfExperts:
 
     def __call__(self, x: Array) -> Array:
         """[T, E] -> [T, E]."""
-        chosen, shares = self.ops.route(self.router(x), self.experts.top_k, "softmax")
-        return self.experts(x, chosen, shares) + self.ops.gate(self.shared(x), self.shared_gate(x), "sigmoid")
+        logits, shared_gate = project(x, self.router, self.shared_gate)
+        chosen, shares = self.ops.route(logits, self.experts.top_k, "softmax")
+        return self.experts(x, chosen, shares) + self.ops.gate(self.shared(x), shared_gate, "sigmoid")
 
 
 class Qwen35Moe(Qwen35):

@@ -117,6 +117,12 @@ class Survey:
     def loaded_bytes(self, widen: bool = False) -> int:
         return sum(math.prod(r.shape) * (4 if widen and r.widens else r.itemsize) for r in self.requests.values())
 
+    def bytes_per_token(self, tied: bool) -> int:
+        """The matrices that decoding one token reads. The embedding is among them only if it is the head too."""
+        sizes = {name: math.prod(r.shape) * r.itemsize for name, r in self.requests.items() if r.widens}
+        idle = sum((layer.number - layer.top_k) * 3 * layer.width * layer.inner for layer in self.expert_layers)
+        return sum(sizes.values()) - idle * self.itemsize - (0 if tied else sizes["model.embed_tokens.weight"])
+
     def has(self, name: str) -> bool:
         return self.checkpoint is not None and name in self.checkpoint
 

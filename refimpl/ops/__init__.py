@@ -15,11 +15,11 @@ from refimpl.ops.attention import attend
 from refimpl.ops.delta import causal_conv, delta_rule
 from refimpl.ops.experts import mix_experts, route
 from refimpl.ops.hadamard import hadamard
-from refimpl.ops.linear import embed, linear
+from refimpl.ops.linear import embed, gated_mlp, linear, linears
 from refimpl.ops.norms import rms_norm
 from refimpl.ops.rope import rope
 from refimpl.ops.rows import get_rows, set_rows
-from refimpl.ops.scoring import key_means, qk_scores, scan_chunks
+from refimpl.ops.scoring import key_means, qk_scores, scan_chunks, scan_totals, scan_votes
 from refimpl.ops.tree import tree_attend, tree_conv, tree_delta_rule
 
 __all__ = [
@@ -28,16 +28,20 @@ __all__ = [
     "delta_rule",
     "embed",
     "gate",
+    "gated_mlp",
     "get_rows",
     "hadamard",
     "key_means",
     "linear",
+    "linears",
     "mix_experts",
     "qk_scores",
     "rms_norm",
     "rope",
     "route",
     "scan_chunks",
+    "scan_totals",
+    "scan_votes",
     "set_rows",
     "soft_cap",
     "tree_attend",

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from refimpl.ops.activations import gate, sigmoid
-from refimpl.ops.linear import linear
+from refimpl.ops.linear import token_by_token
 from refimpl.ops.types import Activation
 
 
@@ -46,10 +46,11 @@ def mix_experts(
     """The chosen experts' gated MLPs, weighted and added. x [T, E], chosen and shares [T, K] -> [T, E].
 
     gate_proj and up_proj are [X][F, E] and down_proj is [X][E, F]. Only the chosen experts' weights are read.
+    What a token gets, to the last bit, does not depend on which experts the other tokens chose.
     """
     out = np.zeros(x.shape, np.float32)
     for expert in np.unique(chosen):
         tokens, ranks = np.nonzero(chosen == expert)
-        inner = gate(linear(x[tokens], up_proj[expert]), linear(x[tokens], gate_proj[expert]), activation)
-        out[tokens] += shares[tokens, ranks, None] * linear(inner, down_proj[expert])
+        up, gates = (token_by_token(x[tokens], weights[expert]) for weights in (up_proj, gate_proj))
+        out[tokens] += shares[tokens, ranks, None] * token_by_token(gate(up, gates, activation), down_proj[expert])
     return out

@@ -1,20 +1,48 @@
 """Matrix products and table look-ups, on weights that may still be in their stored type."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-WIDEN_AT_ONCE = 1 << 20  # elements: a few MiB, so that a widened slice is still in the processor's cache when used
+from refimpl.ops.activations import gate
+from refimpl.ops.types import Activation
+
+SLICE = 1 << 20  # elements: a few MiB, which stay in the processor's cache while they are used
+FEW_TOKENS = 5  # BLAS first rearranges the weights for a matrix product, and that costs more than so many tokens
 
 
 def linear(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """x [T, in] times weight [out, in], transposed -> [T, out].
-
-    A 16-bit weight is widened a slice at a time, so a memory-mapped model never needs its float32 size in memory.
-    """
+    """x [T, in] times weight [out, in], transposed -> [T, out]."""
+    if 1 < len(x) <= FEW_TOKENS:
+        return token_by_token(x, weight)
     if weight.dtype == np.float32:
         return (weight @ x.T).T  # x @ weight.T, but BLAS is quicker with the large operand first
-    step = max(1, WIDEN_AT_ONCE // weight.shape[1])
-    slices = (weight[row : row + step].astype(np.float32) for row in range(0, len(weight), step))
-    return np.concatenate([rows @ x.T for rows in slices]).T
+    return np.concatenate([rows @ x.T for rows in _slices(weight)]).T
+
+
+def token_by_token(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """`linear` as one matrix-vector product for each token, whose bits then do not depend on the other tokens."""
+    columns = np.ascontiguousarray(x)[:, :, None]
+    return np.concatenate([rows @ columns for rows in _slices(weight)], axis=1)[:, :, 0]
+
+
+def _slices(weight: np.ndarray) -> Iterator[np.ndarray]:
+    """In float32, a few rows at a time, so a memory-mapped model never needs its float32 size in memory."""
+    step = max(1, SLICE // weight.shape[1])
+    for row in range(0, len(weight), step):
+        yield weight[row : row + step].astype(np.float32, copy=False)
+
+
+def linears(x: np.ndarray, *weights: np.ndarray) -> tuple[np.ndarray, ...]:
+    """`linear` with each of several weights. It is an op of its own so that a GPU can do them in one launch."""
+    return tuple(linear(x, weight) for weight in weights)
+
+
+def gated_mlp(
+    x: np.ndarray, gate_proj: np.ndarray, up_proj: np.ndarray, down_proj: np.ndarray, activation: Activation
+) -> np.ndarray:
+    """x [T, E], gate_proj and up_proj [F, E], down_proj [E, F] -> [T, E]."""
+    return linear(gate(linear(x, up_proj), linear(x, gate_proj), activation), down_proj)
 
 
 def embed(table: np.ndarray, ids: np.ndarray) -> np.ndarray:

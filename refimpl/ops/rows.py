@@ -7,12 +7,20 @@ from refimpl.ops.formats import FORMATS
 from refimpl.ops.types import Rows
 
 
-def set_rows(rows: Rows, x: np.ndarray, slots: np.ndarray) -> None:
-    """Store x [T, G, D] at slots [T], in the format of `rows`."""
+def check_slots(rows: Rows, slots: np.ndarray) -> None:
     blocks, _, chunk, _ = rows.codes.shape
-    if slots.min() < 0 or slots.max() >= blocks * chunk:  # NumPy would take -1 for the last row
+    if slots.size and (slots.min() < 0 or slots.max() >= blocks * chunk):  # an index of -1 would mean the last row
         raise KVFlashError(f"slots must lie in 0..{blocks * chunk - 1}, not in {slots.min()}..{slots.max()}")
-    block, row = np.divmod(slots, chunk)
+
+
+def set_rows(rows: Rows, x: np.ndarray, slots: np.ndarray, *, trusted: bool = False) -> None:
+    """Store x [T, G, D] at slots [T], in the format of `rows`.
+
+    `trusted` is for slots that come from a page table. It spares a GPU the wait for reading them; here they are
+    checked all the same.
+    """
+    check_slots(rows, slots)
+    block, row = np.divmod(slots, rows.codes.shape[2])
     rows.codes[block, :, row], rows.scales[block, :, row] = FORMATS[rows.format].encode(x)
 
 

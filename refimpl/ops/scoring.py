@@ -8,16 +8,11 @@ from refimpl.ops.rope import rope
 from refimpl.ops.types import Rows
 
 
-def _plain_keys(keys: Rows) -> np.ndarray:
-    """Stored keys as the model made them, after RoPE: float32 [N, G, C, D]."""
-    stored = FORMATS[keys.format]
-    k = stored.decode(keys.codes, keys.scales)
-    return hadamard(k) if stored.quantised else k
-
-
 def key_means(keys: Rows) -> np.ndarray:
     """The mean key of each of N whole chunks, with the Hadamard transform undone -> [N, G, D]."""
-    return _plain_keys(keys).mean(axis=2)
+    stored = FORMATS[keys.format]
+    means = stored.decode(keys.codes, keys.scales).mean(axis=2)
+    return np.stack([hadamard(mean) for mean in means]) if stored.quantised else means
 
 
 def qk_scores(query: np.ndarray, summaries: np.ndarray) -> np.ndarray:
@@ -41,13 +36,38 @@ def scan_chunks(q: np.ndarray, keys: Rows, starts: np.ndarray, frequencies: np.n
     q [W, H, D], the keys of N whole chunks, their first positions [N], RoPE's frequencies [P] -> [N, W, H]:
     the log of the sum of exp(scale * q k) over a chunk's keys, each turned back by the chunk's start.
     """
-    k = _plain_keys(keys)
-    chunks, kv_heads, chunk, size = k.shape
-    k = rope(k.reshape(chunks, -1, size), -starts, frequencies).reshape(k.shape)
-
+    stored, (chunks, kv_heads, chunk, _), (recent, heads, size) = FORMATS[keys.format], keys.codes.shape, q.shape
     grouped = (q * np.float32(scale)).swapaxes(0, 1).reshape(kv_heads, -1, size)  # [G, H / G * W, D]
-    scores = k @ np.ascontiguousarray(grouped.swapaxes(1, 2))  # [N, G, C, H / G * W]
-    top = scores.max(axis=2, keepdims=True)
-    scores -= top
-    log_mass = top[:, :, 0] + np.log(np.ones(chunk, np.float32) @ np.exp(scores, out=scores))
-    return log_mass.reshape(chunks, -1, len(q)).swapaxes(1, 2)
+    grouped = np.ascontiguousarray(grouped.swapaxes(1, 2))
+    # The Hadamard transform and RoPE are both linear. What they make of the identity is one matrix that does both.
+    identity = np.eye(size, dtype=np.float32)
+    unspread = hadamard(identity) if stored.quantised else identity
+
+    log_mass = np.empty((chunks, heads, recent), np.float32)
+    for index in range(chunks):
+        turn_back = rope(unspread[None], -starts[index : index + 1], frequencies)[0]
+        k = stored.decode(keys.codes[index], keys.scales[index]).reshape(-1, size) @ turn_back
+        scores = k.reshape(kv_heads, chunk, size) @ grouped  # [G, C, H / G * W]
+        log_mass[index] = _log_sum_exp(scores, axis=1).reshape(heads, recent)
+    return log_mass.swapaxes(1, 2)
+
+
+def scan_totals(log_mass: np.ndarray, log_totals: np.ndarray) -> np.ndarray:
+    """Add N chunks' masses [N, W, H] to each query head's total so far [W, H] -> [W, H]. All are logs."""
+    return _log_sum_exp(np.concatenate([log_totals[None], log_mass]), axis=0)
+
+
+def scan_votes(log_mass: np.ndarray, log_totals: np.ndarray, power: float) -> np.ndarray:
+    """The mean over query heads of (a chunk's share of the total) ** power. [N, W, H], [W, H] -> [N].
+
+    All are logs, as such powers are too small for float32.
+    """
+    votes = (np.float32(power) * (log_mass - log_totals)).reshape(len(log_mass), -1)
+    return _log_sum_exp(votes, axis=1) - np.log(np.float32(log_totals.size))
+
+
+def _log_sum_exp(x: np.ndarray, axis: int) -> np.ndarray:
+    """It overwrites x."""
+    top = x.max(axis=axis, keepdims=True)
+    x -= top
+    return top.squeeze(axis) + np.log(np.exp(x, out=x).sum(axis=axis))

@@ -74,7 +74,7 @@ class TreeCache:
 
     def show_batch(self, start: int, tree: TokenTree) -> None:
         for ring in self._cache.rings:
-            ring.slide_to(start)
+            ring.slide_to(start, start)  # the whole tree lies in that chunk
         count, paths = len(tree.tokens), tree.paths()
         batch = np.zeros(self._batch.shape, np.int32)
         batch[: 3 + count, :count] = [tree.tokens, start + (paths >= 0).sum(axis=1) - 1, np.arange(count), *paths]
@@ -84,13 +84,13 @@ class TreeCache:
 
     def store(self, layer: int, k: Array, v: Array) -> None:
         self.calls.append(Call(self._cache.store, layer, (k, v)))
-        self._ops.set_rows(self._scratch[layer].keys[0], self._cache.spread(layer, k), self._slots)
-        self._ops.set_rows(self._scratch[layer].values[0], v, self._slots)
+        self._ops.set_rows(self._scratch[layer].keys[0], self._cache.spread(layer, k), self._slots, trusted=True)
+        self._ops.set_rows(self._scratch[layer].values[0], v, self._slots, trusted=True)
 
     def attend(self, layer: int, q: Array) -> Array:
         self.calls.append(Call(self._cache.note_queries, layer, (q,)))
         rows, scratch = self._cache.layers[layer], self._scratch[layer]
-        past, nodes = (rows.keys, rows.values, rows.table), (scratch.keys[0], scratch.values[0], self._paths)
+        past, nodes = (rows.keys, rows.values, rows.listing.table), (scratch.keys[0], scratch.values[0], self._paths)
         q = self._cache.spread(layer, q)
         return self._ops.tree_attend(q, *past, *nodes, self.positions, rows.scale, rows.window)
 

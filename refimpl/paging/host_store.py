@@ -39,6 +39,11 @@ class HostStore:
         slab, index = divmod(chunk, self._per_slab)
         return self._slabs[slab][index]
 
+    def run_from(self, chunk: int) -> np.ndarray:
+        """This chunk's place and those that follow it in its slab, which one copy can reach: uint8 [N, block bytes]."""
+        slab, index = divmod(chunk, self._per_slab)
+        return self._slabs[slab][index:]
+
     def check_room(self, chunks: int) -> None:
         """Refuse a text of this many chunks if the machine cannot hold it."""
         check_host_memory(chunks * self._block_bytes, already=len(self._slabs) * self._per_slab * self._block_bytes)

@@ -33,15 +33,20 @@ class PageTable:
         tail: int = 4,
         placement_seed: int | None = None,
         evicts: bool = True,
+        spare: int = 0,
     ) -> None:
-        """A table that never `evicts` is a full cache: its owner must stop before the blocks run out."""
+        """A table that never `evicts` is a full cache: its owner must stop before the blocks run out.
+
+        `spare` blocks hold no more chunks. They make the queue of free blocks longer, so that an evicted chunk's
+        block is left alone until that many others have been handed out.
+        """
         self.blocks, self.chunk, self.sinks, self.tail, self.evicts = blocks, chunk, sinks, tail, evicts
         self.check_room(pinned=0)
         self.length = 0  # positions written so far
         self.block_of: dict[int, int] = {}  # of each resident chunk
         self.pinned: frozenset[int] = frozenset()
         self.scores: dict[int, float] = {}  # of the chunks that competed in the last reselect
-        order = list(range(blocks))
+        order = list(range(blocks + spare))
         if placement_seed is not None:
             random.Random(placement_seed).shuffle(order)
         self.free = deque(order)
@@ -131,7 +136,7 @@ class PageTable:
 
     def __repr__(self) -> str:
         holder = {block: chunk for chunk, block in self.block_of.items()}
-        blocks = " ".join(str(holder.get(block, "-")) for block in range(self.blocks))
+        blocks = " ".join(str(holder.get(block, "-")) for block in range(len(holder) + len(self.free)))
         return f"<PageTable: {self.length} positions, blocks hold chunks [{blocks}]>"
 
     def _worth(self, chunk: int) -> tuple[int, float, int]:
@@ -143,7 +148,7 @@ class PageTable:
         return 1, self.scores[chunk], chunk
 
     def _make_room(self) -> list[Event]:
-        if self.free:
+        if len(self.block_of) < self.blocks:
             return []
         victim = min((chunk for chunk in self.block_of if not self.is_protected(chunk)), key=self._worth)
         return [self._vacate("page_out", victim)]

@@ -1,7 +1,8 @@
 """The page table decides and the pager does it: chunks move between the pool and the host store."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import ChainMap, Counter
+from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
@@ -9,7 +10,6 @@ from refimpl.device import Device
 from refimpl.errors import KVFlashError
 from refimpl.interrupts import uninterrupted
 from refimpl.layout import Heads
-from refimpl.ops.types import Rows
 from refimpl.paging.host_store import HostStore
 from refimpl.paging.page_table import Event, PageTable
 from refimpl.paging.pool import DeviceTable, Pool
@@ -17,21 +17,21 @@ from refimpl.paging.settings import Settings
 from refimpl.paging.snapshot import expect
 from refimpl.paging.tensor_file import ByteRows, Tensors
 
-STAGING_CHUNKS = 16  # how many chunks' keys a policy sees at a time
-
 
 class Pager:
     def __init__(self, device: Device, layers: int, heads: Heads, settings: Settings) -> None:
         self.device, self.settings = device, settings
-        self.pool = Pool(device, settings.blocks, layers, heads, settings.chunk, settings.format)
-        self.staging = Pool(device, STAGING_CHUNKS, layers, heads, settings.chunk, settings.format, keys_only=True)
+        blocks = settings.blocks + settings.spare
+        self.pool = Pool(device, blocks, layers, heads, settings.chunk, settings.format)
         self.host = HostStore(device, self.pool.block_bytes)
-        self.resident = DeviceTable(device, settings.blocks, settings.chunk)
+        self.resident = DeviceTable(device, blocks, settings.chunk)
         self.table = self._empty_table()
         self.event_counts: Counter[str] = Counter()
+        self._leaving: dict[int, int] = {}  # the block of each chunk that the current batch evicts
 
     def reset(self) -> None:
-        for block in self.table.block_of.values():
+        spares = self.table.free if self.settings.spare else []
+        for block in [*self.table.block_of.values(), *spares]:
             self.pool.memory[block].fill(0)  # or a later snapshot could carry rows of the forgotten text
         self.table = self._empty_table()
         self.host.held.clear()
@@ -47,6 +47,43 @@ class Pager:
             return self.table.append(count)  # no chunk opens, so nothing moves and nothing can fail
         return self.change(lambda table: table.append(count))
 
+    def begin_batch(self, count: int) -> None:
+        """`append`, for a batch that may open several chunks, and so evict several.
+
+        Each of those stays in its block until `end_batch`, for the queries from before it left to read. The
+        spare blocks make room for that. Meanwhile it is copied to the host, beside the batch's own work.
+        """
+        start, chunk = self.table.length, self.settings.chunk
+        if not self.settings.spare or self.settings.chunks_in(start + count) == self.table.chunks:
+            self.append(count)
+            return
+        table, events = self._plan(lambda table: table.append(count))
+        evictions = [(event, opened.chunk * chunk) for event, opened in pairwise(events) if event.kind == "page_out"]
+        until = {event.chunk: position for event, position in evictions if position > start}
+        with uninterrupted():
+            self.table, self._leaving = table, {event.chunk: event.block for event, _ in evictions}
+            self.event_counts.update(event.kind for event in events)
+            self.resident.show(table.block_of | {number: self._leaving[number] for number in until}, until)
+            for number, block in self._leaving.items():
+                if number < start // chunk:  # the batch itself has yet to write the others
+                    self._copy_out(number, block)
+
+    def end_batch(self) -> None:
+        if not self._leaving:
+            return
+        with uninterrupted():
+            for chunk, block in self._leaving.items():
+                self._copy_out(chunk, block)
+            self._leaving = {}
+            self._take_effect(self.table)
+
+    def slots(self, positions: np.ndarray) -> np.ndarray:
+        """For consecutive positions [T] of the current batch -> [T]."""
+        chunks, rows = np.divmod(positions, self.settings.chunk)
+        block_of = ChainMap(self.table.block_of, self._leaving)
+        blocks = np.array([block_of[chunk] for chunk in range(chunks[0], chunks[-1] + 1)])
+        return blocks[chunks - chunks[0]] * self.settings.chunk + rows
+
     def rewind(self, length: int, resident: list[int], scores: dict[int, float]) -> None:
         with uninterrupted():
             self.change(lambda table: table.rewind(length, resident, scores))
@@ -55,33 +92,16 @@ class Pager:
 
     def change(self, decide: Callable[[PageTable], list[Event]]) -> list[Event]:
         """Make a change to the table and move the bytes to match: all of it, or, on an error, none."""
-        table = self.table.copy()
-        events = decide(table)
-        self.host.reserve(1 + max((event.chunk for event in events if event.kind == "page_out"), default=-1))
+        table, events = self._plan(decide)
         with uninterrupted():
-            for event in events:
-                self._carry_out(event)
-            self.device.await_copies()  # no block is read, or written again, while a copy is still on it
-            self.resident.show(table.block_of)
-            self.table = table
+            self.event_counts.update(event.kind for event in events)
+            for kind, chunk, block in events:
+                if kind == "page_out":
+                    self._copy_out(chunk, block)
+                elif kind == "page_in":
+                    self.device.copy_in(self.pool.memory[block], self.host[chunk])
+            self._take_effect(table)
         return events
-
-    def stage_keys(self, chunks: list[int]) -> Iterator[tuple[list[int], list[Rows]]]:
-        """The stored keys of any chunks, resident or not, a few at a time: (those chunks, each layer's rows).
-
-        The rows lie in one fixed buffer, so they hold only until the next batch.
-        """
-        key_bytes = self.pool.key_bytes
-        for first in range(0, len(chunks), STAGING_CHUNKS):
-            batch = chunks[first : first + STAGING_CHUNKS]
-            for place, chunk in enumerate(batch):
-                if chunk in self.table.block_of:
-                    self.staging.memory[place] = self.pool.memory[self.table.block_of[chunk], :key_bytes]
-                else:
-                    self.device.copy_in(self.staging.memory[place], self.host[chunk][:key_bytes])
-            self.device.await_copies()
-            filled = slice(len(batch))
-            yield batch, [Rows(rows.format, rows.codes[filled], rows.scales[filled]) for rows in self.staging.keys]
 
     def chunk_bytes(self, chunk: int) -> np.ndarray:
         """A copy of a chunk as it is stored, wherever it is: uint8 [block bytes]."""
@@ -132,13 +152,21 @@ class Pager:
 
     def _empty_table(self) -> PageTable:
         s = self.settings
-        return PageTable(s.blocks, s.chunk, s.sinks, s.tail, s.placement_seed, evicts=s.pool is not None)
+        return PageTable(s.blocks, s.chunk, s.sinks, s.tail, s.placement_seed, s.pool is not None, s.spare)
 
-    def _carry_out(self, event: Event) -> None:
-        kind, chunk, block = event
-        self.event_counts[kind] += 1
-        if kind == "page_out" and chunk not in self.host.held:  # it cannot change any more, so once is enough
+    def _plan(self, decide: Callable[[PageTable], list[Event]]) -> tuple[PageTable, list[Event]]:
+        """All that can fail comes first, and on a copy of the table."""
+        table = self.table.copy()
+        events = decide(table)
+        self.host.reserve(1 + max((event.chunk for event in events if event.kind == "page_out"), default=-1))
+        return table, events
+
+    def _copy_out(self, chunk: int, block: int) -> None:
+        if chunk not in self.host.held:  # it cannot change any more, so once is enough
             self.device.copy_out(self.host[chunk], self.pool.memory[block])
             self.host.held.add(chunk)
-        elif kind == "page_in":
-            self.device.copy_in(self.pool.memory[block], self.host[chunk])
+
+    def _take_effect(self, table: PageTable) -> None:
+        self.device.await_copies()  # no block is read, or written again, while a copy is still on it
+        self.resident.show(table.block_of)
+        self.table = table

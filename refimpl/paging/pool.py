@@ -1,6 +1,7 @@
 """Blocks of keys and values on the device."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -8,6 +9,8 @@ from refimpl.device import Device
 from refimpl.layout import Heads
 from refimpl.ops.formats import KVFormat
 from refimpl.ops.types import BlockTable, Rows
+
+NEVER = 2**31 - 1  # a position that no text reaches
 
 
 class Pool:
@@ -25,17 +28,24 @@ class Pool:
         self.block_bytes = self.key_bytes if keys_only else 2 * self.key_bytes
         self.memory = device.zeros((blocks, self.block_bytes), np.uint8)
 
-        codes_shape = (layers, heads.kv_heads, chunk, kv.codes_per_row(heads.size))
-        scales_shape = (layers, heads.kv_heads, chunk, kv.scales_per_row(heads.size))
+        codes_shape = (layers * heads.kv_heads, chunk, kv.codes_per_row(heads.size))
+        scales_shape = (layers * heads.kv_heads, chunk, kv.scales_per_row(heads.size))
         code_bytes = math.prod(codes_shape) * np.dtype(kv.code_dtype).itemsize
 
-        def rows_at(offset: int) -> list[Rows]:
+        def rows_at(offset: int) -> Rows:
             codes = device.view(self.memory, offset, codes_shape, kv.code_dtype)
-            scales = device.view(self.memory, offset + code_bytes, scales_shape, np.float16)
-            return [Rows(kv.name, codes[:, layer], scales[:, layer]) for layer in range(layers)]
+            return Rows(kv.name, codes, device.view(self.memory, offset + code_bytes, scales_shape, np.float16))
 
-        self.keys = rows_at(0)
-        self.values = [] if keys_only else rows_at(self.key_bytes)
+        self.all_keys = rows_at(0)  # the layers' heads side by side: [B, L * G, C, ...]
+        self.keys = by_layer(self.all_keys, layers)
+        self.values = [] if keys_only else by_layer(rows_at(self.key_bytes), layers)
+
+
+def by_layer(rows: Rows, layers: int) -> list[Rows]:
+    """[B, L * G, C, ...] -> a view [B, G, C, ...] for each layer."""
+    kv_heads = rows.codes.shape[1] // layers
+    parts = [slice(layer * kv_heads, (layer + 1) * kv_heads) for layer in range(layers)]
+    return [Rows(rows.format, rows.codes[:, part], rows.scales[:, part]) for part in parts]
 
 
 class DeviceTable:
@@ -43,14 +53,19 @@ class DeviceTable:
 
     def __init__(self, device: Device, blocks: int, chunk: int) -> None:
         self._device, self._chunk = device, chunk
-        self._buffer = device.zeros((2, blocks), np.int32)
-        self.table = BlockTable(blocks=self._buffer[0], starts=self._buffer[1])
+        self._buffer = device.zeros((3, blocks), np.int32)
         self.show({})
 
-    def show(self, block_of: dict[int, int]) -> None:
-        """List these chunks in logical order. That order is why placement cannot change a single bit."""
+    def show(self, block_of: Mapping[int, int], until: Mapping[int, int] | None = None) -> None:
+        """List these chunks in logical order. That order is why placement cannot change a single bit.
+
+        `until` has the position at which a chunk leaves, for those that do so in the middle of the next batch.
+        """
         chunks = sorted(block_of)
         entries = np.full(self._buffer.shape, -1, np.int32)
         entries[0, : len(chunks)] = [block_of[chunk] for chunk in chunks]
         entries[1, : len(chunks)] = [chunk * self._chunk for chunk in chunks]
+        if until:
+            entries[2, : len(chunks)] = [until.get(chunk, NEVER) for chunk in chunks]
         self._device.write(self._buffer, entries)
+        self.table = BlockTable(self._buffer[0], self._buffer[1], self._buffer[2] if until else None)

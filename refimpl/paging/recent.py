@@ -28,7 +28,7 @@ NO_TAPS = Taps(layers=(), width=1, positions=0)
 
 
 def recent_rows(wanted: int, settings: Settings) -> int:
-    """The positions that will be asked for, and beyond them a batch or a probe that may yet be taken back."""
+    """The positions that will be asked for, and beyond them a chunk or a probe that may yet be taken back."""
     return wanted + max(settings.chunk, settings.lookahead)
 
 
@@ -39,14 +39,19 @@ class Recent:
     """
 
     def __init__(self, device: Device, layers: int, row_shape: tuple[int, int], size: int) -> None:
-        self._device, self._size = device, size
+        self._device, self._size, self._row_shape = device, size, row_shape
         self.buffer = device.zeros((layers, size, row_shape[0], 1, row_shape[1]), np.float32)
         no_scales = device.zeros((size, row_shape[0], 1, 0), np.float16)
-        self.rows = [Rows("f32", self.buffer[layer], no_scales) for layer in range(layers)]
+        self._rows = [Rows("f32", self.buffer[layer], no_scales) for layer in range(layers)]
 
     def slots(self, positions: np.ndarray) -> np.ndarray:
         """[T] -> [T]."""
         return positions % self._size
+
+    def write(self, layer: int, x: Array, slots: Array) -> None:
+        """A batch's rows [T, ...] at its slots. Of a batch that is longer than the ring, only the end is kept."""
+        kept = slice(max(len(x) - self._size, 0), len(x))
+        self._device.ops.set_rows(self._rows[layer], x[kept].reshape(-1, *self._row_shape), slots[kept], trusted=True)
 
     def read(self, positions: np.ndarray) -> Array:
         """A copy of the rows at positions [W], on the device: [layers, W, *row shape]."""

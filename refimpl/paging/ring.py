@@ -15,11 +15,11 @@ def ring_format(settings: Settings) -> KVFormat:
 
 
 def ring_blocks(window: int, settings: Settings) -> int:
-    """The window behind a chunk's first position, that chunk, and the chunks that a rewind may take back.
+    """The window behind a batch's first position, that batch, and the chunks that a rewind may take back.
 
     With less, a batch or a probe would overwrite rows that an earlier query still needs.
     """
-    return settings.chunks_in(window - 1) + 1 + settings.chunks_in(settings.lookahead)
+    return settings.chunks_in(window - 1) + settings.batch + settings.chunks_in(settings.lookahead)
 
 
 class Ring:
@@ -36,9 +36,9 @@ class Ring:
         """[T] -> [T]."""
         return positions % (self.blocks * self.chunk)
 
-    def slide_to(self, position: int) -> None:
-        """List the chunks that a batch which starts at `position`, and ends in the same chunk, can see."""
-        chunks = range(max(position - self.window + 1, 0) // self.chunk, position // self.chunk + 1)
+    def slide_to(self, first: int, last: int) -> None:
+        """List the chunks that a batch from position `first` to `last` can see."""
+        chunks = range(max(first - self.window + 1, 0) // self.chunk, last // self.chunk + 1)
         if chunks != self._shown:
             self._shown = range(0)  # so that an interruption here cannot leave a wrong note
             self.in_window.show({chunk: chunk % self.blocks for chunk in chunks})

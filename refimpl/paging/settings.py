@@ -21,10 +21,11 @@ class Settings:
     tail: int = 4
     tau: int = 64
     placement_seed: int | None = None
+    batch: int = 1
 
     def __post_init__(self) -> None:
         kv_format(self.kv)
-        least = {"max_ctx": 1, "chunk": 1, "sinks": 0, "tail": 1, "tau": 1}
+        least = {"max_ctx": 1, "chunk": 1, "sinks": 0, "tail": 1, "tau": 1, "batch": 1}
         least |= {name: 0 for name in ("pool", "placement_seed") if getattr(self, name) is not None}
         for name, bound in least.items():
             object.__setattr__(self, name, whole_number(name, getattr(self, name), bound))
@@ -47,6 +48,16 @@ class Settings:
     def blocks(self) -> int:
         """The full cache is a pool with a block for every chunk there can be."""
         return self.chunks_in(self.max_ctx if self.pool is None else self.pool)
+
+    @property
+    def width(self) -> int:
+        """Prefill is cut at multiples of this many positions."""
+        return self.batch * self.chunk
+
+    @property
+    def spare(self) -> int:
+        """Blocks beyond the pool's own, in which the chunks that a wide batch evicts last until its end."""
+        return 0 if self.batch == 1 or self.pool is None else self.batch
 
     @property
     def lookahead(self) -> int:

@@ -8,11 +8,11 @@ from refimpl.layout import LayerMemory, Recurrent, Sliding
 from refimpl.memory import format_bytes
 from refimpl.paging.cache import paged_layers
 from refimpl.paging.page_table import smallest_pool
-from refimpl.paging.pager import STAGING_CHUNKS
 from refimpl.paging.recent import recent_rows
 from refimpl.paging.recurrent import state_size
 from refimpl.paging.ring import ring_blocks, ring_format
 from refimpl.paging.settings import Settings
+from refimpl.paging.staging import batch_chunks
 
 POOL_STEP = 256
 MAX_AUTO_POOL = 16_384
@@ -29,10 +29,11 @@ class Footprint:
     rings: int
     recurrent: int  # twice the state: a batch writes a second copy, so that it can be taken back
     scoring: int  # recent queries and the staging buffer
+    spare: int  # the blocks that a wide batch needs
 
     @property
     def fixed(self) -> int:
-        return self.rings + self.recurrent + self.scoring
+        return self.rings + self.recurrent + self.scoring + self.spare
 
 
 def footprint(layout: Sequence[LayerMemory], settings: Settings) -> Footprint:
@@ -40,11 +41,13 @@ def footprint(layout: Sequence[LayerMemory], settings: Settings) -> Footprint:
     heads = paged.heads
     keys_per_token = len(layers) * heads.kv_heads * settings.format.row_bytes(heads.size)
     queries = len(layers) * recent_rows(settings.lookahead, settings) * heads.query_heads * heads.size * 4
+    chunk_keys = settings.chunk * keys_per_token
     return Footprint(
         per_token=2 * keys_per_token,
         rings=sum(_ring_bytes(memory, settings) for memory in layout if isinstance(memory, Sliding)),
         recurrent=sum(2 * 4 * state_size(memory) for memory in layout if isinstance(memory, Recurrent)),
-        scoring=queries + STAGING_CHUNKS * settings.chunk * keys_per_token,
+        scoring=queries + 2 * batch_chunks(chunk_keys) * chunk_keys,
+        spare=2 * settings.spare * chunk_keys,
     )
 
 

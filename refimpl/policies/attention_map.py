@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from refimpl.paging.pool import by_layer
 from refimpl.policies.plain import decoded, positions_in, without_rope
 from refimpl.sequence import Sequence
 
@@ -24,15 +25,14 @@ def _logits(sequence: Sequence, recent: int, rope: bool) -> list[list[np.ndarray
     device, paged, length = sequence.device, sequence.cache.paged, len(sequence.tokens)
     heads, queries = paged.heads, list(sequence.latest_queries(recent))
     if not rope:
-        queries = without_rope(device, paged, queries, np.arange(length - recent, length))
+        queries = [without_rope(device, paged, q, np.arange(length - recent, length)) for q in queries]
     grouped = [q.swapaxes(0, 1).copy().reshape(heads.kv_heads, -1, heads.size) for q in queries]  # [G, H / G * W, D]
 
     layers: list[list[np.ndarray]] = [[] for _ in queries]
-    for chunks, stored in sequence.pager.stage_keys(list(range(sequence.table.chunks))):
-        keys = [decoded(device, rows) for rows in stored]
-        if not rope:
-            keys = without_rope(device, paged, keys, positions_in(chunks, sequence.settings.chunk))
-        for batches, q, k in zip(layers, grouped, keys, strict=True):
+    for chunks, _, stored in sequence.cache.staging.keys_of(list(range(sequence.table.chunks))):
+        positions = positions_in(chunks, sequence.settings.chunk)
+        for batches, q, rows in zip(layers, grouped, by_layer(stored, len(layers)), strict=True):
+            k = decoded(device, rows) if rope else without_rope(device, paged, decoded(device, rows), positions)
             products = [device.ops.linear(q[head], k[:, head].copy()) for head in range(heads.kv_heads)]
             logits = np.concatenate([device.download(product) for product in products]) * np.float32(heads.scale)
             batches.append(logits.reshape(heads.query_heads, recent, -1))

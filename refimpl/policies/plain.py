@@ -14,11 +14,10 @@ def decoded(device: Device, keys: Rows) -> Array:
     return device.ops.hadamard(k) if FORMATS[keys.format].quantised else k
 
 
-def without_rope(device: Device, paged: Paged, layers: list[Array], positions: np.ndarray) -> list[Array]:
-    """Turn each layer's keys or queries [T, heads, D] back from their positions [T] to position 0."""
-    back = device.upload(-positions.astype(np.int32))
+def without_rope(device: Device, paged: Paged, x: Array, positions: np.ndarray) -> Array:
+    """Turn keys or queries [T, heads, D] back from their positions [T] to position 0."""
     frequencies = device.upload(np.array(paged.frequencies, np.float32))
-    return [device.ops.rope(x, back, frequencies) for x in layers]
+    return device.ops.rope(x, device.upload(-positions.astype(np.int32)), frequencies)
 
 
 def positions_in(chunks: list[int], chunk: int) -> np.ndarray:

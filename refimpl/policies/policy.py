@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from refimpl.errors import KVFlashError
 from refimpl.models.tokenizer import Tokenizer
-from refimpl.ops.types import Array, Rows
+from refimpl.ops.types import Array
+from refimpl.paging.staging import Staged
 from refimpl.policies.plain import decoded, positions_in, without_rope
 from refimpl.sequence import Sequence
 
@@ -43,9 +44,9 @@ class Evidence:
         end = len(self.tokens) + len(self.upcoming)
         return np.arange(end - self.queries.shape[1], end, dtype=np.int32)
 
-    def stored_keys(self, chunks: list[int]) -> Iterator[tuple[list[int], list[Rows]]]:
-        """The keys of any chunks, on the device as they are stored: (a few of the chunks, each layer's rows)."""
-        return self._sequence.pager.stage_keys(chunks)
+    def stored_keys(self, chunks: list[int]) -> Iterator[Staged]:
+        """The keys of any chunks, on the device as they are stored, a few chunks at a time."""
+        return self._sequence.cache.staging.keys_of(chunks)
 
     def plain_keys(self, chunks: list[int], rope: bool = True) -> np.ndarray:
         """The keys of complete chunks, on the host: float32 [L, N, C, G, D]. `rope=False` undoes RoPE."""
@@ -53,23 +54,22 @@ class Evidence:
         complete = range(len(self.tokens) // chunk)
         if wrong := [number for number in chunks if number not in complete]:
             raise KVFlashError(f"a policy asked for the keys of chunk {wrong[0]}, and {len(complete)} are complete")
-        keys = np.empty((len(self.queries), len(chunks), chunk, heads.kv_heads, heads.size), np.float32)
-        done = 0
-        for batch, stored in self.stored_keys(chunks):
-            layers = [decoded(self.device, rows) for rows in stored]
+        layers = len(self.queries)
+        keys, done = np.empty((len(chunks), chunk, layers, heads.kv_heads, heads.size), np.float32), 0
+        for batch, _, stored in self.stored_keys(chunks):
+            k = decoded(self.device, stored)
             if not rope:
-                layers = without_rope(self.device, self.paged, layers, positions_in(batch, chunk))
-            for layer, k in zip(keys, layers, strict=True):
-                layer[done : done + len(batch)] = self.device.download(k).reshape(-1, *keys.shape[2:])
+                k = without_rope(self.device, self.paged, k, positions_in(batch, chunk))
+            self.device.download(k, keys[done : done + len(batch)].reshape(k.shape))
             done += len(batch)
-        return keys
+        return np.moveaxis(keys, 2, 0)
 
     def plain_queries(self, rope: bool = True) -> np.ndarray:
         """The latest queries, on the host: float32 [L, W, H, D]. `rope=False` undoes RoPE."""
-        layers = list(self.queries)
+        layers = self.queries
         if not rope:
-            layers = without_rope(self.device, self.paged, layers, self.query_positions)
-        return np.stack([self.device.download(layer) for layer in layers])
+            layers = [without_rope(self.device, self.paged, q, self.query_positions) for q in layers]
+        return np.stack([self.device.download(q) for q in layers])
 
     def spread(self, candidate_scores: ArrayLike) -> np.ndarray:
         """One score per candidate -> one per chunk [N], with NaN for the protected chunks."""

@@ -6,36 +6,40 @@ that turns the whole head it mostly measures how recent a chunk is.
 
 import numpy as np
 
+from refimpl.policies.host_rows import in_pieces, with_room
 from refimpl.policies.policy import Evidence, Policy
-
-SUMMARIES_AT_ONCE = 256  # on the device; the rest stay on the host, where growing is allowed
 
 
 class QK(Policy):
+    summaries: np.ndarray  # by chunk: [N, L, G, D]
+    summarised: set[int]
+
     def __init__(self) -> None:
-        self.summaries: dict[int, np.ndarray] = {}  # of each chunk: [L, G, D]
+        self.reset()
 
     def scores(self, evidence: Evidence) -> np.ndarray:
         self._summarise_new_chunks(evidence)
         device, query = evidence.device, evidence.queries[:, -1]
-        scores = []
-        for first in range(0, len(evidence.candidates), SUMMARIES_AT_ONCE):
-            chunks = evidence.candidates[first : first + SUMMARIES_AT_ONCE]
-            summaries = device.upload(np.stack([self.summaries[chunk] for chunk in chunks]))
-            scores.append(device.download(evidence.ops.qk_scores(query, summaries)))
-        return evidence.spread(np.concatenate(scores))
+        pieces = in_pieces(device, self.summaries[: evidence.chunks])
+        scores = np.concatenate([device.download(evidence.ops.qk_scores(query, piece)) for piece in pieces])
+        return evidence.spread(scores[evidence.candidates])
 
     def _summarise_new_chunks(self, evidence: Evidence) -> None:
-        new = [chunk for chunk in evidence.candidates if chunk not in self.summaries]
-        for chunks, layers in evidence.stored_keys(new):
-            means = np.stack([evidence.device.download(evidence.ops.key_means(keys)) for keys in layers], axis=1)
-            self.summaries |= zip(chunks, means, strict=True)
+        shape = len(evidence.queries), evidence.paged.heads.kv_heads, evidence.paged.heads.size
+        self.summaries = with_room(self.summaries, evidence, shape)
+        for chunks, _, keys in evidence.stored_keys([c for c in evidence.candidates if c not in self.summarised]):
+            self.summaries[chunks] = evidence.device.download(evidence.ops.key_means(keys)).reshape(-1, *shape)
+            self.summarised.update(chunks)
 
     def reset(self) -> None:
-        self.summaries = {}
+        self.summaries = np.empty(0, np.float32)
+        self.summarised = set()
 
     def state(self) -> dict[str, np.ndarray]:
-        return {"chunks": np.array(list(self.summaries), np.int32), "means": np.array(list(self.summaries.values()))}
+        chunks = np.array(sorted(self.summarised), np.int32)
+        return {"chunks": chunks, "means": self.summaries[chunks]}
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
-        self.summaries = dict(zip(state["chunks"].tolist(), state["means"], strict=True))
+        self.summarised = set(state["chunks"].tolist())
+        self.summaries = np.zeros((1 + max(self.summarised, default=-1), *state["means"].shape[1:]), np.float32)
+        self.summaries[state["chunks"]] = state["means"]

@@ -13,8 +13,8 @@ QUERIES = 8  # how many of the text's last tokens say what it is looking for
 class Reader:
     """A sequence that is never reselected, so its pool is `lru`.
 
-    It always takes up reading at the start of a chunk. Its batches are then the same however the text arrived,
-    and so are the bits that it holds. The price is that the unfinished chunk is read again each time.
+    It always takes up reading where a batch starts. Its batches are then the same however the text arrived,
+    and so are the bits that it holds. The price is that the unfinished batch is read again each time.
     """
 
     def __init__(self, model: Model, settings: Settings) -> None:
@@ -23,7 +23,7 @@ class Reader:
 
     def read(self, ids: list[int]) -> None:
         """Hold exactly these ids, with the queries of the last few."""
-        sequence, chunk = self.sequence, self.sequence.settings.chunk
+        sequence, width = self.sequence, self.sequence.settings.width
         if len(ids) > sequence.settings.max_ctx:
             raise KVFlashError(
                 f"the drafter {sequence.model.name} reads at most {sequence.settings.max_ctx:,} tokens, and this text "
@@ -33,9 +33,9 @@ class Reader:
         settled = max(len(ids) - QUERIES, 0)  # a tokenizer may yet change its mind about the last few
         self._go_back(min(settled, shared_length(sequence.tokens, ids)))
 
-        wanted = {count * chunk for count in thinning_back_from(settled // chunk)}
-        for _ in sequence.feed(ids[len(sequence.tokens) :]):
-            if len(sequence.tokens) in wanted:
+        wanted = {count * width for count in thinning_back_from(settled // width)}
+        for length in sequence.feed(ids[len(sequence.tokens) :]):
+            if length in wanted:
                 self._marks = [START, *(mark for mark in self._marks[1:] if mark.length in wanted), sequence.mark()]
 
     def reset(self) -> None:

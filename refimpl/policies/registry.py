@@ -87,6 +87,9 @@ class CheckedPolicy(Policy):
             return method(*arguments)
         except KVFlashError:
             raise
+        except MemoryError as error:
+            cure = "lower the pool or max_ctx, or use lru, which takes none"
+            raise KVFlashError(f"policy {self.name} ran out of memory ({error}); {cure}") from error
         except Exception as error:
             file = getattr(getattr(method, "__code__", None), "co_filename", None)
             raise KVFlashError(f"{name}() of policy {self.name} raised {described(error, file)}") from error

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
+from itertools import cycle, product
+from pathlib import Path
 
 import numpy as np
 from kernel_inputs import attention, awkward_rows, frequencies, full_rows, ints, normal, poisoned_rows, strided
 from ml_dtypes import bfloat16
 
+import cuda_kernels
 from refimpl.token_tree import TokenTree
 
 # The largest error allowed in any element, as a fraction of the largest expected value.
@@ -25,10 +27,14 @@ REAL_HEADS = [(24, 4, 256), (16, 2, 256), (16, 8, 128), (16, 2, 512), (8, 1, 512
 
 @dataclass(frozen=True)
 class Case:
-    op: str
+    twin: str  # an op's name, or "op/rung"
     make: Callable  # a random generator -> the op's arguments
     tolerance: float
     tier: str
+
+    @property
+    def op(self):
+        return self.twin.partition("/")[0]
 
     def arguments(self):
         return self.make(np.random.default_rng(0))
@@ -98,6 +104,32 @@ for name, dtype in WEIGHTS.items():
         add("linear", f"{name}-{tokens}x{outputs}x{inputs}", linear, tolerance, tier, dtype=dtype, **shape)
 
 
+def linears(rng, dtypes, tokens, outputs, inputs):
+    weights = [normal(rng, count, inputs, dtype=dtype) for count, dtype in zip(outputs, cycle(dtypes))]
+    return normal(rng, tokens, inputs), *weights
+
+
+def gated_mlp(rng, dtypes, tokens, width, inner):
+    shapes = [(inner, width), (inner, width), (width, inner)]
+    weights = [normal(rng, *shape, dtype=d, deviation=shape[1] ** -0.5) for shape, d in zip(shapes, cycle(dtypes))]
+    return normal(rng, tokens, width), *weights, "gelu"
+
+
+MIXED = [bfloat16, np.float32]
+add("linears", "one-token", linears, dtypes=[bfloat16], tokens=1, outputs=[3, 1, 2], inputs=16)
+add("linears", "mixed", linears, dtypes=MIXED, tokens=1, outputs=[3, 2], inputs=16)
+add("linears", "batch", linears, SPLIT, dtypes=[np.float16], tokens=2, outputs=[3, 2], inputs=9)
+add("linears", "wide", linears, SPLIT, SLOW, dtypes=[bfloat16], tokens=257, outputs=[3, 2], inputs=9)
+add("gated_mlp", "one-token", gated_mlp, dtypes=[bfloat16], tokens=1, width=8, inner=5)
+add("gated_mlp", "batch", gated_mlp, SPLIT, dtypes=[bfloat16], tokens=2, width=8, inner=5)
+add("gated_mlp", "mixed", gated_mlp, SPLIT, SLOW, dtypes=MIXED, tokens=1, width=8, inner=5)
+add("gated_mlp", "f32", gated_mlp, FLOAT32, SLOW, dtypes=[np.float32], tokens=2, width=8, inner=5)
+for tokens, tolerance in [(1, FLOAT32), (300, SPLIT)]:
+    real = {"dtypes": [bfloat16], "tokens": tokens}
+    add("linears", f"real-{tokens}", linears, tolerance, LARGE, outputs=[2049, 999, 48, 48], inputs=5120, **real)
+    add("gated_mlp", f"real-{tokens}", gated_mlp, tolerance, LARGE, width=2816, inner=2112, **real)
+
+
 def set_rows(rng, kv, tokens, kv_heads, chunk, size):
     blocks = tokens // chunk + 2
     slots = rng.permutation(blocks * chunk)[:tokens].astype(np.int32)
@@ -121,9 +153,22 @@ for kv in KV:
     small = {"kv": kv, "recent": 3, "heads": (4, 2, 32), "chunks": 2, "chunk": 3, "pairs": 5}
     add("scan_chunks", kv, scan, FLOAT32, quick_if(kv == "q4_0"), **small)
     real = {"kv": kv, "recent": 32, "heads": (24, 4, 256), "chunks": 16, "chunk": 64, "pairs": 32}
-    add("scan_chunks", f"{kv}-real", scan, FLOAT32, LARGE, **real)
+    add("scan_chunks", f"{kv}-real", scan, FLOAT32 if kv == "f32" else HALF, LARGE, **real)
+for kv, heads, tier in [("q8_0", (3, 1, 64), QUICK), ("f16", (2, 2, 128), SLOW), ("q4_0", (16, 2, 512), LARGE)]:
+    add("scan_chunks", f"{kv}-halves", scan, HALF, tier, kv=kv, recent=7, heads=heads, chunks=2, chunk=11, pairs=20)
 add("set_rows", "odd", set_rows, SAME_BYTES, kv="f16", tokens=5, kv_heads=3, chunk=1, size=7)
 add("scan_chunks", "ragged", scan, FLOAT32, SLOW, kv="f32", recent=11, heads=(3, 1, 40), chunks=1, chunk=70, pairs=20)
+
+
+def masses(rng, chunks, recent, heads):
+    log_totals = normal(rng, recent, heads) + 9
+    return normal(rng, chunks, heads, recent, deviation=4).swapaxes(1, 2), log_totals
+
+
+for name, tier, shape in [("small", QUICK, (3, 2, 19)), ("real", LARGE, (30, 32, 384))]:
+    add("scan_totals", name, lambda rng, shape: masses(rng, *shape), FLOAT32, tier, shape=shape)
+    add("scan_votes", name, lambda rng, shape: (*masses(rng, *shape), 8), FLOAT32, tier, shape=shape)
+add("scan_totals", "first", lambda rng: (normal(rng, 2, 1, 3), np.full((1, 3), -np.inf, np.float32)))
 
 
 def qk_scores(rng, chunks, layers, heads):
@@ -164,6 +209,19 @@ for name, dtype in WEIGHTS.items():
     add("mix_experts", f"{name}-wide-down", mix_experts, FLOAT32, SLOW, width=5, inner=8, activation="gelu", **small)
     real = {"dtype": dtype, "tokens": 9, "top_k": 8, "width": 2816, "inner": 704, "activation": "gelu"}
     add("mix_experts", f"{name}-real", mix_experts, FLOAT32, LARGE, **real)
+    add("mix_experts", f"{name}-real-batch", mix_experts, SPLIT, LARGE, **real | {"tokens": 70})
+batch = {"tokens": 32, "top_k": 1, "width": 32, "inner": 32, "activation": "silu"}
+add("mix_experts", "batch", mix_experts, SPLIT, dtype=bfloat16, **batch)
+add("mix_experts", "long-queues", mix_experts, SPLIT, SLOW, dtype=np.float16, **batch | {"top_k": 3, "inner": 64})
+add(
+    "mix_experts",
+    "many-chosen",
+    mix_experts,
+    FLOAT32,
+    SLOW,
+    dtype=bfloat16,
+    **batch | {"tokens": 1, "top_k": 9, "width": 3, "inner": 2},
+)
 
 
 def causal_conv(rng, tokens, channels, taps):
@@ -178,10 +236,12 @@ def delta_rule(rng, tokens, key_heads, heads, key_size, value_size):
 
 
 add("causal_conv", "one-token", causal_conv, tokens=1, channels=37, taps=4)
-add("causal_conv", "batch", causal_conv, tokens=5, channels=9, taps=3)
+add("causal_conv", "batch", causal_conv, tokens=11, channels=9, taps=3)
 add("causal_conv", "real", causal_conv, FLOAT32, LARGE, tokens=64, channels=10240, taps=4)
 add("delta_rule", "odd", delta_rule, tokens=3, key_heads=2, heads=4, key_size=6, value_size=10)
-for tokens in [1, 64]:
+add("delta_rule", "staged", delta_rule, tokens=2, key_heads=1, heads=1, key_size=32, value_size=32)
+add("delta_rule", "restaged", delta_rule, FLOAT32, SLOW, tokens=34, key_heads=1, heads=2, key_size=64, value_size=32)
+for tokens in [1, 77]:
     real = {"tokens": tokens, "key_heads": 16, "heads": 48, "key_size": 128, "value_size": 128}
     add("delta_rule", f"real-{tokens}", delta_rule, FLOAT32, LARGE, **real)
 
@@ -219,9 +279,43 @@ for kv in KV[1:]:
 for kv, heads in product(KV, REAL_HEADS):
     attend("real-decode", LARGE, kv, heads, chunk=64, length=9001, evicted=range(1, 20))
     attend("real-prefill", LARGE, kv, heads, chunk=64, length=2048, tokens=64, evicted=[3])
+attend("real-wide", LARGE, "q8_0", (24, 4, 256), chunk=64, length=2000, tokens=700, leaving={1: 44, 7: 108, 22: 620})
+attend("real-wide-window", LARGE, "f16", (64, 8, 128), chunk=64, length=1500, tokens=700, window=512)
 for kv, heads in product(["f16", "q8_0"], [(16, 8, 256), (64, 8, 128)]):
     attend("real-window", LARGE, kv, heads, chunk=64, length=1500, window=1024, negative=True)
     attend("real-window-prefill", LARGE, kv, heads, chunk=64, length=1070, tokens=46, window=512)
+
+
+# One test for all the rungs of a ladder. They are found by their files, so a new one cannot be left out.
+
+
+def rungs(op, folder):
+    files = sorted((Path(cuda_kernels.__file__).parent / "ops" / folder).glob("rung*.py"))
+    return [f"{op}/{file.stem}" for file in files]
+
+
+RUNGS = {
+    op: rungs(op, folder) for op, folder in [("attend", "attention"), ("set_rows", "storing"), ("qk_scores", "qk")]
+}
+
+for number, rung in enumerate(RUNGS["attend"], start=1):
+    tolerance, size = FLOAT32 if number < 7 else HALF, 128 if number == 7 else 64 if number > 7 else 32
+    for kv in KV[1:]:
+        small = {"kv": kv, "heads": (2, 1, 256 if (number, kv) == (7, "q4_0") else size), "chunk": 3, "length": 14}
+        hard = {"tokens": 2, "evicted": [1], "leaving": {1: 1}, "window": 12, "negative": kv == "f16"}
+        add(rung, kv, evicting_attention, tolerance, quick_if(kv == "q8_0"), **small, **hard)
+        real = {"kv": kv, "heads": (24, 4, 256), "chunk": 64, "length": 1253, "tokens": 3, "evicted": [2]}
+        add(rung, f"{kv}-real", attention, tolerance, LARGE, **real)
+wide = {"kv": "f16", "heads": (5, 1, 64), "chunk": 80, "length": 150, "tokens": 9, "leaving": {0: 7}}
+add(RUNGS["attend"][-1], "two-warps", evicting_attention, HALF, SLOW, **wide)
+add(RUNGS["attend"][-1], "one-stack", attention, HALF, SLOW, kv="f16", heads=(3, 1, 256), chunk=64, length=70, tokens=2)
+
+for rung, kv in product(RUNGS["set_rows"], KV):
+    add(rung, kv, set_rows, SAME_BYTES, quick_if(kv == "q4_0"), kv=kv, tokens=6, kv_heads=2, chunk=3, size=64)
+    add(rung, f"{kv}-real", set_rows, SAME_BYTES, LARGE, kv=kv, tokens=2000, kv_heads=4, chunk=64, size=256)
+for rung in RUNGS["qk_scores"]:
+    add(rung, "small", qk_scores, chunks=3, layers=2, heads=(2, 1, 40))
+    add(rung, "real", qk_scores, FLOAT32, LARGE, chunks=300, layers=16, heads=(24, 4, 256))
 
 
 def random_paths(rng, nodes):

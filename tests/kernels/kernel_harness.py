@@ -31,17 +31,21 @@ def owner(array):
     return (array if array.base is None else array.base).reshape(-1).view(np.uint8)
 
 
-def in_simulator(op, *arguments):
+def twin(name):
+    """An op by its name, or one rung of it by "op/rung"."""
     from cuda_kernels import ops
 
-    return getattr(ops, op)(*arguments)
+    op, _, rung = name.partition("/")
+    return ops.LADDERS[op][rung] if rung else getattr(ops, op)
 
 
-def on_gpu(op, *arguments):
+def in_simulator(op, *arguments, **options):
+    return twin(op)(*arguments, **options)
+
+
+def on_gpu(op, *arguments, **options):
     """As `in_simulator`: views keep their strides and alignment, and what the op writes shows in `arguments`."""
     import cupy
-
-    from cuda_kernels import ops
 
     buffers = {}
 
@@ -61,7 +65,7 @@ def on_gpu(op, *arguments):
 
     on_device = map_arrays(upload, arguments)
     with cupy.cuda.using_allocator(poisoned):
-        result = getattr(ops, op)(*on_device)
+        result = twin(op)(*on_device, **options)
     for memory, copy in buffers.values():
         memory[:] = copy.get()
     return map_arrays(cupy.asnumpy, result)
@@ -87,7 +91,7 @@ def check_case(run, name):
     """The twin returns what the NumPy op does, writes what it does, and writes nothing else."""
     case = CASES[name]
     before, theirs, ours = case.arguments(), case.arguments(), case.arguments()
-    expected, actual = getattr(numpy_ops, case.op)(*theirs), run(case.op, *ours)
+    expected, actual = getattr(numpy_ops, case.op)(*theirs), run(case.twin, *ours)
     for got, wanted in zip(arrays_in(actual), arrays_in(expected), strict=True):
         assert_close(got, wanted, case.tolerance)
 

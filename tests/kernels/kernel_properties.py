@@ -1,8 +1,10 @@
 """What holds beyond agreeing with NumPy. Each takes `run`, which calls a twin in the simulator or on a GPU."""
 
+from itertools import product
+
 import numpy as np
 import pytest
-from kernel_cases import CASES
+from kernel_cases import CASES, RUNGS
 from kernel_harness import assert_close, owner
 from kernel_inputs import attention, full_rows, ints, normal, poisoned_rows
 from ml_dtypes import bfloat16
@@ -22,11 +24,14 @@ def placement_changes_no_bit(run, **settings):
         assert_close(other, first, 0)
 
 
-def a_slot_outside_the_pool_is_not_written(run):
+def a_slot_outside_the_pool_is_refused_or_if_trusted_not_written(run):
     x = normal(np.random.default_rng(0), 5, 1, 32)
-    for kv in ["f16", "q8_0"]:
+    for rung, kv in product(RUNGS["set_rows"], ["f16", "q8_0"]):
         ours, expected = (poisoned_rows(kv, 2, 1, 3, 32) for _ in range(2))
-        run("set_rows", ours, x, ints(-1, 6, 1, -(2**31), 2**31 - 1))
+        for slot in [-1, 6]:
+            with pytest.raises(KVFlashError, match=r"slots must lie in 0\.\.5"):
+                run(rung, ours, x[:2], ints(0, slot))
+        run(rung, ours, x, ints(-1, 6, 1, -(2**31), 2**31 - 1), trusted=True)
         ops.set_rows(expected, x[2:3], ints(1))
         assert_close(owner(ours.codes), owner(expected.codes), 0)
 
@@ -46,6 +51,9 @@ def a_row_that_does_not_exist_reads_as_nan(run):
         ),
     ]:
         assert np.isnan(rows[[0, 2]]).all() and np.isfinite(rows[1]).all()
+    x, chosen, *others = CASES["mix_experts-batch"].arguments()
+    chosen[[0, 2]] = [[-1], [3]]
+    assert np.flatnonzero(np.isnan(run("mix_experts", x, chosen, *others)[:, 0])).tolist() == [0, 2]
 
 
 def nan_logits_still_choose_real_experts(run):
@@ -113,7 +121,7 @@ def bad_arguments_are_refused(run):
 
 
 PROPERTIES = [
-    a_slot_outside_the_pool_is_not_written,
+    a_slot_outside_the_pool_is_refused_or_if_trusted_not_written,
     a_row_that_does_not_exist_reads_as_nan,
     nan_logits_still_choose_real_experts,
     nan_in_a_visible_row_is_not_hidden,

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ from kernel_inputs import normal
 from ml_dtypes import bfloat16
 
 from refimpl.bench import attention as bench
+from refimpl.cli.main import main
+from refimpl.decoding.sampling import Sampler
 from refimpl.device import CpuDevice, open_device
 from refimpl.errors import KVFlashError
 
@@ -87,6 +90,13 @@ def test_the_benchmark_runs(capsys):
 
 
 @needs_gpu
+def test_the_ladder_benchmark_runs(capsys):
+    assert not main(["bench", "kernels", "--ladders", "set_rows", "--json"])
+    (ladder,) = json.loads(capsys.readouterr().out)["ladders"]
+    assert [rung["error"] for rung in ladder["rungs"]] == [0, 0, 0] and min(ladder["torch"], ladder["floor"]) > 0
+
+
+@needs_gpu
 @pytest.mark.parametrize("rows", [3, 2000])
 def test_upload_takes_an_unaligned_read_only_map(gpu, tmp_path, rows):
     weights = normal(np.random.default_rng(0), 2, rows, 333, dtype=bfloat16)
@@ -132,6 +142,48 @@ def test_a_delayed_copy_in_is_awaited(gpu):
     in_time = block.copy()
     assert not gpu.download(too_early).any()
     assert (gpu.download(in_time) == 7).all()
+
+
+@needs_gpu
+def test_one_copy_gathers_rows_with_gaps_between_them(gpu):
+    host, rows = gpu.host_memory(5 * 70).reshape(5, 70), gpu.zeros((4, 30), np.uint8)
+    host[:] = np.random.default_rng(0).integers(256, size=host.shape)
+    gpu.copy_in(rows[1:], host[2:, :30])
+    gpu.await_copies()
+    assert_close(gpu.download(rows), np.concatenate([np.zeros((1, 30), np.uint8), host[2:, :30]]), 0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.7}, {"temperature": 1.5, "top_k": 40, "top_p": 0.8}])
+def test_sampling_on_the_device_picks_the_hosts_tokens(gpu, options):
+    sampler, logits = Sampler(seed=3, **options), np.round(normal(np.random.default_rng(0), 250_000, deviation=3))
+    logits[[77, 200_001]] = logits.max() + 1  # there are ties everywhere, at the top too
+    on_device = gpu.upload(logits)
+    assert [sampler.choose(on_device, p) for p in range(9)] == [sampler.choose(logits, p) for p in range(9)]
+    logits[123_456] = np.nan
+    with pytest.raises(KVFlashError, match="not finite"):
+        sampler.choose(gpu.upload(logits), 0)
+
+
+@needs_gpu
+def test_a_kernel_that_starts_early_still_waits_for_its_input(gpu):
+    """A long product feeds a chain of short ones, over and over on new input, as a graph and eagerly."""
+    rng, x = np.random.default_rng(0), gpu.zeros((1, 2048), np.float32)
+    weights = [gpu.random(shape, 0.02, seed) for seed, shape in enumerate([(8192, 2048), (64, 8192), (8, 64)])]
+
+    def work(after_each=lambda: None):
+        y = x
+        for weight in weights:
+            for step in [partial(gpu.ops.linear, weight=weight), partial(gpu.ops.rms_norm, weight=None, eps=1e-6)]:
+                y = step(y)
+                after_each()
+        return y
+
+    replay = gpu.replayable(work)
+    for _ in range(50):
+        gpu.write(x, normal(rng, 1, 2048))
+        results = [gpu.download(run()) for run in (replay, work, partial(work, gpu.synchronize))]
+        assert np.isfinite(results).all() and (np.array(results) == results[-1]).all()
 
 
 @needs_gpu

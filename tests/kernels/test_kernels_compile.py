@@ -10,18 +10,21 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 from kernel_cases import CASES, LARGE, QUICK, SLOW, names
+from kernel_harness import twin
 
 if find_spec("numba_cuda") is None:
     pytest.skip("compiling kernels needs the ptx extra: pip install 'kvflash[ptx]'", allow_module_level=True)
 
-from cuda_kernels import ops, runtime
+from cuda_kernels import runtime
 from cuda_kernels.backends import compiler
 from cuda_kernels.backends.compiler import Variant, assemble, compile_ptx, kind_of
 from cuda_kernels.ops.activations import make_gate_kernel
 from cuda_kernels.random_weights import random_weights
+from refimpl.errors import KVFlashError
 
 TURING, AMPERE, HOPPER = (7, 5), (8, 6), (9, 0)
-EXACT_TRIGONOMETRY = {"rope_kernel", "random_kernel"}  # reducing a huge angle takes a local table and float64
+# Reducing a huge angle takes a local table and float64.
+EXACT_TRIGONOMETRY = {"rope_kernel", "turn_back_kernel", "random_kernel"}
 FIRST_OF_EACH_OP = list({CASES[name].op: name for name in reversed(names(QUICK))}.values())
 
 
@@ -35,6 +38,7 @@ def compile_once(variant):
 class DryRun:
     arrays = np
     multiprocessors = 132
+    shared_bytes = 227 << 10
 
     def __init__(self, capability):
         self.capability, self.variants = capability, []
@@ -45,7 +49,10 @@ class DryRun:
     def run(self, kernel, grid, threads, shared_bytes, arguments):
         self.variants.append(Variant(kernel, tuple(map(kind_of, arguments)), threads, self.capability))
 
-    def matmul(self, x, weight):
+    def read(self, array):
+        return array
+
+    def matmul(self, x, weight, onto=None):
         return np.zeros((len(x), len(weight)), np.float32)
 
 
@@ -58,7 +65,7 @@ def launches(capability, function, *arguments):
 
 
 def launches_of(name, capability):
-    return launches(capability, getattr(ops, CASES[name].op), *CASES[name].arguments())
+    return launches(capability, twin(CASES[name].twin), *CASES[name].arguments())
 
 
 def assert_compiles_well(variants):
@@ -91,7 +98,11 @@ def test_random_weights_compile():
 @pytest.mark.parametrize("capability", [TURING, AMPERE, HOPPER], ids=["sm_75", "sm_86", "sm_90"])
 @pytest.mark.parametrize("name", names(QUICK))
 def test_quick_cases_compile_for_every_card(name, capability):
-    assert_compiles_well(launches_of(name, capability))
+    if capability == TURING and re.search("rung[89]", name):
+        with pytest.raises(KVFlashError, match="this rung needs"):
+            launches_of(name, capability)
+    else:
+        assert_compiles_well(launches_of(name, capability))
 
 
 @pytest.mark.slow
@@ -103,10 +114,11 @@ def test_other_cases_compile(name):
 @pytest.mark.parametrize(
     ("name", "capability", "kernel"),
     [
-        ("attend-f16-6-2-64-decode", AMPERE, "tensor_core_attention_kernel"),
-        ("attend-f16-5-1-64-prefill", HOPPER, "tensor_core_attention_kernel"),
-        ("attend-f16-6-2-64-decode", TURING, "portable_attention_kernel"),
-        ("attend-f16-2-1-64-unaligned", HOPPER, "portable_attention_kernel"),
+        ("attend-f16-6-2-64-decode", AMPERE, "tensor_cores_kernel"),
+        ("attend-f16-5-1-64-prefill", HOPPER, "tensor_cores_kernel"),
+        ("attend-q8_0-24-4-256-real-wide", HOPPER, "shared_tiles_kernel"),
+        ("attend-f16-6-2-64-decode", TURING, "split_keys_kernel"),
+        ("attend-f16-2-1-64-unaligned", HOPPER, "split_keys_kernel"),
     ],
 )
 def test_which_kernel_attends(name, capability, kernel):

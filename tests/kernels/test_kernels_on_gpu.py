@@ -1,9 +1,11 @@
 """The twins on a GPU. Asked for with `-m gpu` where there is none, these fail."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from kernel_cases import CASES, HALF, KV, REAL_HEADS, SPLIT
-from kernel_harness import arrays_in, assert_close, check_case, map_arrays, on_gpu
+from kernel_harness import arrays_in, assert_close, check_case, map_arrays, on_gpu, twin
 from kernel_inputs import attention, ints, normal
 from kernel_properties import PROPERTIES, placement_changes_no_bit, scores_ignore_a_chunks_place_in_the_batch
 
@@ -29,7 +31,7 @@ def test_property(check):
     check(on_gpu)
 
 
-@pytest.mark.parametrize("tokens", [1, 37])
+@pytest.mark.parametrize("tokens", [1, 7, 150])
 @pytest.mark.parametrize("heads", REAL_HEADS, ids=str)
 @pytest.mark.parametrize("kv", KV)
 def test_placement_changes_no_bit(kv, heads, tokens):
@@ -40,9 +42,10 @@ def test_scores_at_real_size_ignore_a_chunks_place():
     scores_ignore_a_chunks_place_in_the_batch(on_gpu, "scan_chunks-q8_0-real", "qk_scores-real")
 
 
-@pytest.mark.parametrize("name", {case.op: name for name, case in CASES.items()}.values())
+@pytest.mark.parametrize("name", {case.twin: name for name, case in CASES.items()}.values())
 def test_every_op_replays_in_a_graph(gpu, name):
-    op, arguments = getattr(gpu.ops, CASES[name].op), map_arrays(gpu.upload, CASES[name].arguments())
+    op, arguments = twin(CASES[name].twin), map_arrays(gpu.upload, CASES[name].arguments())
+    op = partial(op, trusted=True) if CASES[name].op == "set_rows" else op
     expected = map_arrays(gpu.download, op(*arguments))
     replay = gpu.replayable(lambda: op(*arguments))
     map_arrays(lambda array: array.fill(-7), replay())
@@ -59,9 +62,11 @@ def test_cublas_replays_in_a_graph_on_new_input(gpu):
         assert_close(gpu.download(replay()), ops.linear(values, gpu.download(weight)), SPLIT)
 
 
-@pytest.mark.parametrize(("kv", "size"), [("q8_0", 128), ("q8_0", 96)])
-def test_a_block_beyond_4_gib(gpu, kv, size):
-    q, keys, values, table, *rest = attention(np.random.default_rng(0), kv, (4, 2, size), chunk=64, length=50, spare=0)
+@pytest.mark.parametrize(("kv", "size", "tokens"), [("q8_0", 128, 1), ("q8_0", 128, 50), ("q8_0", 96, 1)])
+def test_a_block_beyond_2_to_the_31_elements(gpu, kv, size, tokens):
+    """On rungs 8, 9 and 5. It starts 5 * 2**30 elements into the pool."""
+    settings = {"chunk": 64, "length": 50, "tokens": tokens, "spare": 0}
+    q, keys, values, table, *rest = attention(np.random.default_rng(0), kv, (12, 2, size), **settings)
     memory = gpu.zeros((6, 1 << 30), np.uint8)
     far = []
     for offset, rows in [(0, keys), (1 << 20, values)]:

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from scripts import Feed, Generate, assert_same_bits, ledger, play, pools_and_scripts, random_ids
 
 from refimpl import Context, KVFlashError
+from refimpl.paging import staging
 from refimpl.policies.reader import thinning_back_from
 
 POOL = {"pool": 28, "chunk": 4, "tail": 2, "tau": 5}
@@ -93,6 +94,7 @@ def test_marks_are_few_and_never_far_from_a_rewind():
 
 def test_bound(llama, hybrid, monkeypatch):
     """Past the staging buffer's size, a longer text allocates nothing new and moves no larger array."""
+    monkeypatch.setattr(staging, "BATCH_CHUNKS", 16)
     largest = {}
 
     def metered(name, call):
@@ -111,7 +113,7 @@ def test_bound(llama, hybrid, monkeypatch):
     short = dict(largest)
     context.feed(random_ids(300, 1), lookahead=True)
     assert largest == short and context.stats.reselects == 2
-    assert context._policy.inner._reader.sequence.pager.pool.memory.shape[0] == context.settings.blocks
+    assert context._policy.inner._reader.sequence.settings.pool == context.settings.pool
 
 
 def test_a_loader_is_called_once_at_the_first_reselect_that_needs_it(tmp_path):

@@ -12,13 +12,15 @@ from refimpl import Context, ops
 from refimpl.layout import Paged
 from refimpl.models.llama import Attention
 from refimpl.ops.formats import FORMATS
+from refimpl.paging import staging
 from refimpl.paging.cache import ModelCache
+from refimpl.policies import host_rows
 from refimpl.policies.policy import Evidence
 from refimpl.policies.registry import make_policy
 
 CHUNK = 4
 POOL = {"pool": 8 * CHUNK, "chunk": CHUNK, "tail": 3}  # a lookahead of 12 tokens
-LENGTH, WINDOW = 90, 12  # more chunks than the staging buffer holds, and a head that is half written
+LENGTH, WINDOW = 90, 12  # the head is half written
 CASES = [(family, "f32") for family in FAMILIES]
 CASES += [(family, kv) for family in ("llama", "gemma4_shared", "qwen3_5") for kv in ("f16", "q8_0", "q4_0")]
 
@@ -114,6 +116,8 @@ def scores_of(name, evidence):
 
 @pytest.mark.parametrize(("family", "kv"), CASES)
 def test_scores_follow_their_definitions(monkeypatch, family, kv):
+    monkeypatch.setattr(staging, "BATCH_CHUNKS", 7)  # so that the chunks come in several batches
+    monkeypatch.setattr(host_rows, "ROWS_AT_ONCE", 5)
     model = tiny_model(family)
     tap = Tap(monkeypatch, model.layout, kv)
     evidence = evidence_after(model, random_ids(LENGTH), kv=kv)
@@ -176,9 +180,8 @@ def test_chunks_with_the_same_keys_tie_exactly_under_qk(llama, kv):
     stored_keys = evidence.stored_keys
 
     def three_chunks_over_and_over(chunks):
-        batches = chunks[:16], chunks[16:]  # as the staging buffer takes them
-        for batch, (_, layers) in zip(batches, stored_keys([chunk % 3 for chunk in chunks]), strict=True):
-            yield batch, layers
+        for batch in (chunks[:16], chunks[16:]):
+            yield next(stored_keys([chunk % 3 for chunk in batch]))._replace(chunks=batch)
 
     evidence.stored_keys = three_chunks_over_and_over
     scores = scores_of("qk", evidence).reshape(6, 3)

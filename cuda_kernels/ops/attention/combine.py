@@ -1,10 +1,50 @@
 """Joining the splits: a softmax over their log masses gives each one's weight."""
 
-from cuda_kernels.dialect import LOWEST, WARP, ZERO, Kernel, block_index, cuda, float32, specialised, thread_index
-from cuda_kernels.ops.attention.problem import Partials
+import math
+from typing import NamedTuple
+
+from cuda_kernels.dialect import (
+    LOWEST,
+    ZERO,
+    Kernel,
+    block_index,
+    cuda,
+    device_function,
+    float32,
+    specialised,
+    thread_index,
+)
+from cuda_kernels.ops.attention.problem import Problem
 from cuda_kernels.primitives import fast_exp
-from cuda_kernels.runtime import ceil_div, empty, launch
+from cuda_kernels.runtime import ceil_div, empty, launch, threads_for
 from refimpl.ops.types import Array
+
+
+class Partials(NamedTuple):
+    """Each split's answer. One that saw no key gives zeros, and a log mass of LOWEST."""
+
+    mixed: Array  # [T, H, splits, D]: attention over that split's keys alone
+    log_mass: Array  # [T, H, splits]: the log of its softmax's denominator
+
+
+def empty_partials(problem: Problem, splits: int) -> Partials:
+    tokens, heads, size = problem.q.shape
+    return Partials(empty(tokens, heads, splits, size), empty(tokens, heads, splits))
+
+
+def split_count(room: int, blocks_per_split: int, most: int) -> int:
+    """As many splits as a card with `room` for so many thread blocks can run at once.
+
+    From 8 on it is a power of two, which shares out the usual pool sizes evenly.
+    """
+    fitting = min(max(room // blocks_per_split, 1), most)
+    return fitting if fitting < 8 else 1 << fitting.bit_length() - 1
+
+
+@device_function
+def log_mass_of(top: float, total: float) -> float:
+    """From a running softmax: the highest score, and the sum of exp(score - top)."""
+    return LOWEST if total == ZERO else top + math.log(total)
 
 
 @specialised
@@ -13,7 +53,7 @@ def make_combine_kernel(splits: int, size: int) -> Kernel:
     def combine_kernel(mixed: Array, log_mass: Array, out: Array) -> None:
         """A thread for each output. mixed is [T, H, splits * D], so that its loads lie at constant distances."""
         token, head, part = block_index()
-        dim = part * WARP + thread_index()
+        dim = part * cuda.blockDim.x + thread_index()
         if dim >= size:
             return
         logs, values = cuda.local.array(splits, float32), cuda.local.array(splits, float32)
@@ -34,8 +74,10 @@ def make_combine_kernel(splits: int, size: int) -> Kernel:
 def combine(partials: Partials) -> Array:
     """-> [T, H, D]."""
     tokens, heads, splits, size = partials.mixed.shape
+    if splits == 1:
+        return partials.mixed[:, :, 0]
     mixed, out = partials.mixed.reshape(tokens, heads, -1), empty(tokens, heads, size)
-    launch(
-        make_combine_kernel(splits, size), (tokens, heads, ceil_div(size, WARP)), WARP, mixed, partials.log_mass, out
-    )
+    threads = threads_for(size, most=32 if tokens == 1 else 256)  # one token's few outputs are spread over the card
+    grid = tokens, heads, ceil_div(size, threads)
+    launch(make_combine_kernel(splits, size), grid, threads, mixed, partials.log_mass, out)
     return out

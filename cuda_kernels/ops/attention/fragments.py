@@ -14,10 +14,13 @@ from functools import cache
 from typing import NamedTuple
 
 from cuda_kernels.dialect import DeviceFunction, Word, device_function
+from cuda_kernels.ops.attention.problem import Problem
 from cuda_kernels.primitives import address, load_half, load_words, multiply_add_halves, multiply_halves, permute_bytes
+from cuda_kernels.runtime import allows_wide_loads
 from refimpl.ops.formats import FORMATS, GROUP
 from refimpl.ops.types import Array
 
+HEAD_SIZES = (64, 128, 256, 512)
 LOW_HALVES, HIGH_HALVES = 0x5410, 0x7632  # for `permute_bytes`: that half of each of two words
 
 # A decoder gives pair `index` of a run. A quantised run ends with a word that holds its scale.
@@ -50,6 +53,11 @@ def _decode_q4_0(run: Array, index: int) -> Word:
 
 
 DECODERS = {"f16": _decode_f16, "q8_0": _decode_q8_0, "q4_0": _decode_q4_0}
+
+
+def loads_as_halves(problem: Problem, kv: str) -> bool:
+    aligned = allows_wide_loads(problem.keys.codes) and allows_wide_loads(problem.values.codes)
+    return kv in DECODERS and problem.q.shape[2] in HEAD_SIZES and aligned
 
 
 class Share(NamedTuple):

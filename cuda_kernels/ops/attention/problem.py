@@ -1,12 +1,13 @@
-"""What every attention kernel takes and gives."""
+"""What every rung is given, and which of its rows a query may read."""
 
-import math
 from typing import NamedTuple
 
-from cuda_kernels.dialect import LOWEST, ZERO, device_function, int32
-from cuda_kernels.ops.formats import Stored
-from cuda_kernels.runtime import empty
-from refimpl.ops.types import Array, BlockTable
+from cuda_kernels.checks import INT32, MAX_HEAD_SIZE, expect, expect_groups, expect_rows, require
+from cuda_kernels.dialect import Kernel, block_index, device_function, int32, thread_index, uint32
+from cuda_kernels.ops.formats import Stored, stored
+from cuda_kernels.runtime import launch, threads_for
+from refimpl.errors import whole_number
+from refimpl.ops.types import Array, BlockTable, Rows
 
 NO_WINDOW = 2**31  # wider than any text
 
@@ -21,16 +22,55 @@ class Problem(NamedTuple):
     window: int
 
 
-class Partials(NamedTuple):
-    """Each split's answer. One that saw no key gives zeros, and a log mass of LOWEST."""
+def checked_problem(
+    q: Array, keys: Rows, values: Rows, table: BlockTable, positions: Array, scale: float, window: int | None
+) -> Problem:
+    _, kv_heads, _, size = shape = expect_rows("keys", keys)
+    alike = expect_rows("values", values) == shape and values.format == keys.format
+    require(alike, "keys and values must have the same format and shape")
+    tokens, heads, _ = expect("q", q, (None, None, size))
+    require(tokens > 0, "q must have at least one token")
+    expect_groups(heads, kv_heads)
+    expect("table.starts", table.starts, expect("table.blocks", table.blocks, (None,), INT32), INT32)
+    if table.until is not None:
+        expect("table.until", table.until, table.blocks.shape, INT32)
+    expect("positions", positions, (tokens,), INT32)
+    reach = NO_WINDOW if window is None else min(whole_number("window", window, 1), NO_WINDOW)
 
-    mixed: Array  # [T, H, splits, D]: attention over that split's keys alone
-    log_mass: Array  # [T, H, splits]: the log of its softmax's denominator
+    return Problem(q, stored(keys), stored(values), table, positions, float(scale), reach)
 
 
-def empty_partials(problem: Problem, splits: int) -> Partials:
+def group_size(problem: Problem) -> int:
+    """How many query heads read each KV head."""
+    return problem.q.shape[1] // problem.keys.codes.shape[1]
+
+
+def launch_per_head(kernel: Kernel, problem: Problem, splits: int, *others: object) -> None:
+    """A thread block for each token, query head and split, with a thread for each dimension."""
     tokens, heads, size = problem.q.shape
-    return Partials(empty(tokens, heads, splits, size), empty(tokens, heads, splits))
+    launch(kernel, (tokens, heads, splits), threads_for(size, most=MAX_HEAD_SIZE), problem, *others)
+
+
+@device_function
+def own_output(problem: Problem) -> tuple[int, int, int]:
+    """This thread's token, head and dimension under `launch_per_head`.
+
+    The spare threads of the last warp repeat the last dimension, since barriers and shuffles need them too.
+    """
+    token, head, _ = block_index()
+    return token, head, min(thread_index(), problem.q.shape[2] - 1)
+
+
+@device_function
+def kv_head_of(problem: Problem, head: int) -> int:
+    return head * problem.keys.codes.shape[1] // problem.q.shape[1]
+
+
+@device_function
+def query_at(problem: Problem, kv_head: int, group: int, index: int) -> tuple[int, int]:
+    """With a KV head's queries lined up, the token and head of number `index`. Past the last, the last again."""
+    token, within = divmod(uint32(min(index, len(problem.q) * group - 1)), uint32(group))
+    return token, kv_head * group + within
 
 
 @device_function
@@ -65,18 +105,3 @@ def visible_rows(problem: Problem, token: int, entry: int) -> tuple[int, int, in
     if not 0 <= block < capacity or has_left(problem.table.until, entry, newest):
         return 0, 0, 0
     return int(block), max(oldest - int(start), 0), min(newest - int(start) + 1, chunk)
-
-
-@device_function
-def log_mass_of(top: float, total: float) -> float:
-    """From a running softmax: the highest score, and the sum of exp(score - top)."""
-    return LOWEST if total == ZERO else top + math.log(total)
-
-
-def split_count(room: int, blocks_per_split: int, most: int) -> int:
-    """As many splits as a card with `room` for so many thread blocks can run at once.
-
-    From 8 on it is a power of two, which shares out the usual pool sizes evenly.
-    """
-    fitting = min(max(room // blocks_per_split, 1), most)
-    return fitting if fitting < 8 else 1 << fitting.bit_length() - 1

@@ -12,7 +12,7 @@ The second product is values.T @ weights.T, since that takes the weights in the 
 """
 
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from cuda_kernels.dialect import (
     INFINITY,
@@ -27,7 +27,19 @@ from cuda_kernels.dialect import (
 )
 from cuda_kernels.ops.attention.fragments import HIGH_HALVES, LOW_HALVES, row_share
 from cuda_kernels.ops.attention.problem import Problem
-from cuda_kernels.primitives import address, fast_exp, issue_loads, mma, pack_halves, permute_bytes, prefetch, shuffle
+from cuda_kernels.ops.formats import Place, Stored
+from cuda_kernels.primitives import (
+    address,
+    fast_exp,
+    issue_loads,
+    mma,
+    pack_halves,
+    permute_bytes,
+    prefetch,
+    prefetch_bytes,
+    quad_and_member,
+    shuffle,
+)
 from cuda_kernels.reductions import quad_max
 from cuda_kernels.runtime import ceil_div
 from refimpl.ops.formats import FORMATS
@@ -38,8 +50,8 @@ QUERIES = 8  # for each warp
 LINE = 128  # bytes in a line of the L2 cache
 WIDEST = 256  # dimensions that a warp has registers for; a longer head is taken in slices
 
+Prefetch = Literal["not", "by lines", "in bulk"]
 Span = tuple[int, int]  # the first and the last, both included
-Place = tuple[int, int, int]  # a block, a KV head and a row
 
 
 class Tile(NamedTuple):
@@ -48,11 +60,6 @@ class Tile(NamedTuple):
     place: Place  # of its first key
     filled: Span  # the keys that some query of the warp sees
     seen: Span  # those that this lane's query sees
-
-
-@device_function
-def quad_and_member() -> tuple[int, int]:
-    return divmod(thread_index() % WARP, 4)
 
 
 @device_function
@@ -87,14 +94,15 @@ class TileCode(NamedTuple):
 
 
 @cache
-def tile_code(kv: str, size: int, once: bool, ahead: bool) -> TileCode:
-    """`once`: no other warp will want these rows. `ahead`: prefetch the following tile."""
+def tile_code(kv: str, size: int, once: bool, ahead: Prefetch) -> TileCode:
+    """`once`: no other warp will want these rows. `ahead`: how to prefetch the following tile."""
     width = min(size, WIDEST)
     slices, steps = size // width, width // 16  # an mma takes 16 dimensions
     key_share, fetch_key, key_pair, key_dim = row_share(kv, size, width, 4, once)
     value_share, fetch_value, value_pair, value_dim = row_share(kv, size, width, 8, once)
     keys_shape, values_shape = (2, *key_share), (4, *value_share)
     row_bytes = size * FORMATS[kv].bits // 8
+    prefetches, in_bulk, quantised = ahead != "not", ahead == "in bulk", FORMATS[kv].quantised
     prefetch_turns = ceil_div(TILE * row_bytes, WARP * LINE)
 
     @device_function
@@ -113,15 +121,19 @@ def tile_code(kv: str, size: int, once: bool, ahead: bool) -> TileCode:
             fetch_value(codes, scales, row, first_dim, quad, values[index])
 
     @device_function
-    def prefetch_tile(problem: Problem, place: Place) -> None:
-        block, kv_head, first_row = place
-        capacity, _, chunk, _ = problem.keys.codes.shape
-        if 0 <= block < capacity:
+    def prefetch_tile(rows: Stored, place: Place) -> None:
+        (block, kv_head, first_row), (capacity, _, chunk, _), lane = place, rows.codes.shape, thread_index() % WARP
+        if not 0 <= block < capacity:
+            return
+        codes = address(rows.codes[block, kv_head]) + first_row * row_bytes
+        length = min(TILE, chunk - first_row) * row_bytes
+        if not in_bulk:
             for turn in range(prefetch_turns):
-                line = turn * WARP + thread_index() % WARP
-                offset = min(first_row * row_bytes + line * LINE, chunk * row_bytes - 1)
-                prefetch(address(problem.keys.codes[block, kv_head]) + offset)
-                prefetch(address(problem.values.codes[block, kv_head]) + offset)
+                prefetch(codes + min((turn * WARP + lane) * LINE, length - 1))
+        elif lane == 0:
+            prefetch_bytes(codes, length)
+        if quantised:
+            prefetch(address(rows.scales[block, kv_head, min(first_row + lane % TILE, chunk - 1)]))
 
     @device_function
     def add_scores(queries: Array, first_pair: int, keys: Array, scores: tuple) -> tuple:
@@ -174,8 +186,9 @@ def tile_code(kv: str, size: int, once: bool, ahead: bool) -> TileCode:
             if part == slices - 1:  # before the keys are used, so that both are on their way at once
                 fetch_values(problem, tile, first_dim, values)
             issue_loads()
-            if ahead and part == slices - 1:
-                prefetch_tile(problem, following)
+            if prefetches and part == slices - 1:
+                prefetch_tile(problem.keys, following)
+                prefetch_tile(problem.values, following)
             scores = add_scores(queries, part * 2 * steps, keys, scores)
         top, shrink = softmax_step(scores, problem.scale, tile.seen, top, weights)
         add_values(weights, values, shrink, mixed)

@@ -1,4 +1,4 @@
-"""The pictures of `bench recall`. This is the only module that needs matplotlib."""
+"""The pictures of `bench recall`."""
 
 from pathlib import Path
 

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     )
     filler, recipe = read_text(args.filler), recipe_from(args, max(pools))
     model = load_model(args.model, args.device)
-    formats = list(dict.fromkeys(args.kv or [model.device.default_kv]))
+    formats = list(dict.fromkeys(args.kv or [model.device.defaults.kv]))
     planter = Planter(model, filler, recipe)
     texts = {(length, seed): planter.text(length, seed) for length in lengths for seed in seeds}
     for pool, kv in itertools.product(pools, formats):

@@ -21,8 +21,8 @@ from refimpl.models.load import load_model
 from refimpl.models.tokenizer import Tokenizer
 from refimpl.ops.types import Rows
 from refimpl.paging.page_table import PageTable
-from refimpl.paging.pager import STAGING_CHUNKS
 from refimpl.paging.settings import Settings
+from refimpl.paging.staging import BATCH_CHUNKS, Staged
 from refimpl.policies.policy import Evidence, Policy
 from refimpl.policies.registry import make_policy
 
@@ -64,11 +64,12 @@ class RecordedEvidence(Evidence):
     def tokenizer(self) -> Tokenizer:
         return _tokenizer_of(self._recording.model)
 
-    def stored_keys(self, chunks: list[int]) -> Iterator[tuple[list[int], list[Rows]]]:
-        for first in range(0, len(chunks), STAGING_CHUNKS):
-            batch = chunks[first : first + STAGING_CHUNKS]
-            layers = self._recording.keys[:, batch].swapaxes(2, 3)  # [L, N, G, C, D]
-            yield batch, [Rows("f32", keys, np.empty((*keys.shape[:-1], 0), np.float16)) for keys in layers]
+    def stored_keys(self, chunks: list[int]) -> Iterator[Staged]:
+        for first in range(0, len(chunks), BATCH_CHUNKS):
+            batch = chunks[first : first + BATCH_CHUNKS]
+            keys = np.concatenate([layer[batch].swapaxes(1, 2) for layer in self._recording.keys], axis=1)
+            starts = np.array(batch, np.int32) * self.settings.chunk
+            yield Staged(batch, starts, Rows("f32", keys, np.empty((*keys.shape[:-1], 0), np.float16)))
 
 
 @cache

@@ -24,4 +24,5 @@ class Ngram(Proposer):
             ends, matched = longer, matched + 1
         if matched < SHORTEST:
             return []
+        n = min(n, 2 ** (matched - SHORTEST))  # a short match is often chance, and a wrong guess is not free
         return np.resize(text[ends[-1] + 1 :][:n], n).tolist()  # a match that reaches the end repeats from there

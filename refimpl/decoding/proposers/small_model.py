@@ -50,10 +50,10 @@ class SmallModel(Proposer):
         sequence.check_room(len(text))
         for _ in sequence.feed(text[len(sequence.tokens) :]):
             pass
-        rows = [sequence.next_logits()]
+        rows = [sequence.device.download(sequence.logits)]
         with sequence.tentatively():
             for _ in range(min(n - 1, sequence.settings.lookahead, sequence.settings.max_ctx - len(text))):
-                rows.append(sequence.run([int(rows[-1].argmax())])[0])
+                sequence.run([int(rows[-1].argmax())], rows)
         return rows[:n]
 
     def _sequence_of(self, context: "Context") -> Sequence:

@@ -1,19 +1,21 @@
-"""Attention on the tensor cores, for decoding and for prefill. `tiles.py` has the arithmetic; this shares it out.
+"""Rung 8: both products go to the tensor cores. `tiles.py` has the arithmetic; this shares it out.
 
 The queries that read one KV head, of all the tokens, are lined up and cut into *teams* of 8. They then share every
 load of a key. A thread block has 8 warps, and each works for one team:
 
 - In decoding there is one team. Its 8 warps take different tiles, since the time goes to reading the keys.
-- In prefill there are many. The warps take the same tiles for different teams, so most reads hit the L1 cache.
+- In a short batch there are more. The warps take the same tiles for different teams, so most reads hit the L1 cache.
 
 Queries and softmax weights are rounded to float16, as the keys are. All sums are float32.
+
+Saves instructions: for 16 keys of 256 and 6 heads, 48 `mma` do the work of about 2,300 multiply-adds and 480 shuffles.
 """
 
 import math
 
-import numpy as np
-
+from cuda_kernels.checks import require
 from cuda_kernels.dialect import (
+    FLOATS,
     LOWEST,
     ONE,
     WARP,
@@ -27,38 +29,29 @@ from cuda_kernels.dialect import (
     thread_index,
     uint32,
 )
-from cuda_kernels.ops.attention.fragments import DECODERS
-from cuda_kernels.ops.attention.problem import (
-    Partials,
-    Problem,
-    empty_partials,
-    has_left,
-    log_mass_of,
-    look_up,
-    split_count,
-    visible_span,
-)
-from cuda_kernels.ops.attention.tiles import QUERIES, TILE, WIDEST, Tile, quad_and_member, tile_code
-from cuda_kernels.primitives import fast_exp, pack_halves
+from cuda_kernels.ops.attention.combine import Partials, combine, empty_partials, log_mass_of, split_count
+from cuda_kernels.ops.attention.fragments import loads_as_halves
+from cuda_kernels.ops.attention.problem import Problem, has_left, look_up, query_at, visible_span
+from cuda_kernels.ops.attention.tiles import QUERIES, TILE, WIDEST, Prefetch, Tile, tile_code
+from cuda_kernels.primitives import fast_exp, pack_halves, quad_and_member
 from cuda_kernels.reductions import quad_sum
-from cuda_kernels.runtime import allows_wide_loads, backend, ceil_div, launch
+from cuda_kernels.runtime import backend, ceil_div, launch
 from refimpl.ops.types import Array
 
-HEAD_SIZES = (64, 128, 256, 512)
 WARPS = 8  # at over 128 registers a thread, one such thread block fills a multiprocessor
 MOST_SPLITS = 64
 STAGED_DIMS = 2048  # teams times head size: their queries take 32 KiB of shared memory
-FLOATS = np.dtype(np.float32)  # the simulator needs this spelling for shared memory that is sized at launch
 
 
 def serves(problem: Problem, kv: str) -> bool:
-    aligned = allows_wide_loads(problem.keys.codes) and allows_wide_loads(problem.values.codes)
-    return backend().capability >= (8, 0) and kv in DECODERS and problem.q.shape[2] in HEAD_SIZES and aligned
+    return backend().capability >= (8, 0) and loads_as_halves(problem, kv)
 
 
-def _pays_to_prefetch(kv: str, teams: int) -> bool:
+def _prefetch(kv: str, teams: int) -> Prefetch:
     """Only in float16 decoding do the warps' own loads keep the memory busy."""
-    return kv != "f16" or teams > 1
+    if kv == "f16" and teams == 1:
+        return "not"
+    return "in bulk" if backend().capability >= (9, 0) else "by lines"
 
 
 def _padded(width: int) -> int:
@@ -67,23 +60,21 @@ def _padded(width: int) -> int:
 
 
 @specialised
-def make_tensor_core_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: int, ahead: bool) -> Kernel:
+def make_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: int, ahead: Prefetch) -> Kernel:
     absorb, query_dim, mixed_dim = tile_code(kv, size, once=teams == 1, ahead=ahead)
     width, mates, tiles_per_chunk = min(size, WIDEST), warps // teams, ceil_div(chunk, TILE)
     slices, query_pairs, own_dims, row_length = size // width, size // 8, width // 8, _padded(width)
     own_pairs = query_pairs // mates
 
     @device_function
-    def query_at(problem: Problem, index: int) -> tuple[int, int]:
-        """The token and head of this KV head's query number `index`. Past the last, the last again."""
-        token, within = divmod(uint32(min(index, len(problem.q) * group - 1)), uint32(group))
-        return token, block_index()[1] // slices * group + within
+    def own_query(problem: Problem, index: int) -> tuple[int, int]:
+        return query_at(problem, block_index()[1] // slices, group, index)
 
     @device_function
     def stage_queries(problem: Problem, first_query: int, mate: int, queries: Array) -> None:
         """A team's warps put its queries in shared memory: float16 pairs [D / 8, 32], a column for each lane."""
         quad, member = quad_and_member()
-        query = problem.q[query_at(problem, first_query + quad)]
+        query = problem.q[own_query(problem, first_query + quad)]
         pairs = cuda.local.array(own_pairs, uint32)
         for turn in range(own_pairs):  # a loop of their own, so that no load waits for a store
             dim = query_dim(member, 2 * (mate * own_pairs + turn))
@@ -100,9 +91,9 @@ def make_tensor_core_kernel(kv: str, size: int, chunk: int, group: int, teams: i
         # Entries are read two rounds early, so that no load of a key waits for the table.
         block, start = look_up(problem.table, tile // tiles_per_chunk)
         next_block, next_start = look_up(problem.table, (tile + stride) // tiles_per_chunk)
-        oldest, newest = visible_span(problem, query_at(problem, first_query + quad)[0])
-        team_oldest, _ = visible_span(problem, query_at(problem, first_query)[0])
-        _, team_newest = visible_span(problem, query_at(problem, first_query + QUERIES - 1)[0])
+        oldest, newest = visible_span(problem, own_query(problem, first_query + quad)[0])
+        team_oldest, _ = visible_span(problem, own_query(problem, first_query)[0])
+        _, team_newest = visible_span(problem, own_query(problem, first_query + QUERIES - 1)[0])
         stage_queries(problem, first_query, mate, queries)
         cuda.syncthreads()
 
@@ -130,7 +121,7 @@ def make_tensor_core_kernel(kv: str, size: int, chunk: int, group: int, teams: i
     @device_function
     def merge(problem: Problem, sums: Array, stats: Array, team: int, query: int, partials: Partials) -> None:
         """One warp joins what a team's warps found for one query, in a fixed order."""
-        token, head = query_at(problem, (block_index()[0] * teams + team) * QUERIES + query)
+        token, head = own_query(problem, (block_index()[0] * teams + team) * QUERIES + query)
         split, part, lane = block_index()[2], block_index()[1] % slices, thread_index() % WARP
         weights = cuda.local.array(mates, float32)
         top, total = LOWEST, ZERO
@@ -149,7 +140,7 @@ def make_tensor_core_kernel(kv: str, size: int, chunk: int, group: int, teams: i
             partials.log_mass[token, head, split] = log_mass_of(top, total)
 
     @cuda.jit
-    def tensor_core_attention_kernel(problem: Problem, partials: Partials) -> None:
+    def tensor_cores_kernel(problem: Problem, partials: Partials) -> None:
         """The grid is: groups of teams; KV heads times slices of the output; splits."""
         queries = cuda.shared.array((teams, query_pairs, WARP), uint32)
         stats = cuda.shared.array((warps, QUERIES, 2), float32)
@@ -175,10 +166,11 @@ def make_tensor_core_kernel(kv: str, size: int, chunk: int, group: int, teams: i
             if query < QUERIES and first_query + query < len(problem.q) * group:
                 merge(problem, sums, stats, team, query, partials)
 
-    return tensor_core_attention_kernel
+    return tensor_cores_kernel
 
 
-def attend_in_splits(problem: Problem, kv: str) -> Partials:
+def run(problem: Problem, kv: str) -> Array:
+    require(serves(problem, kv), "this rung needs sm_80, aligned rows that are not f32, and heads of 64 to 512")
     tokens, heads, size = problem.q.shape
     _, kv_heads, chunk, _ = problem.keys.codes.shape
     group, width = heads // kv_heads, min(size, WIDEST)
@@ -188,7 +180,7 @@ def attend_in_splits(problem: Problem, kv: str) -> Partials:
     splits = split_count(backend().multiprocessors, math.prod(grid), MOST_SPLITS)
 
     partials = empty_partials(problem, splits)
-    kernel = make_tensor_core_kernel(kv, size, chunk, group, teams, WARPS, _pays_to_prefetch(kv, teams))
+    kernel = make_kernel(kv, size, chunk, group, teams, WARPS, _prefetch(kv, teams))
     shared_bytes = 4 * WARPS * QUERIES * _padded(width)
     launch(kernel, (*grid, splits), WARPS * WARP, problem, partials, shared_bytes=shared_bytes)
-    return partials
+    return combine(partials)

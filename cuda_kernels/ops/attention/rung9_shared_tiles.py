@@ -1,0 +1,238 @@
+"""Rung 9, for prefill: a thread block unpacks each tile once, into shared memory, for 128 queries or more.
+
+With many queries the limit is no longer the memory but the tensor cores, and all else must keep out of their way.
+In rung 8 each warp fetched and unpacked every key for its 8 queries, and half of the first product was zeros.
+`shared_products.py` has the arithmetic; this moves the data.
+
+Saves a factor of 16 or 32 in loads and unpacking, and a third of the tensor cores' work.
+"""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+from cuda_kernels.checks import require
+from cuda_kernels.dialect import (
+    LOWEST,
+    ONE,
+    WARP,
+    WORDS,
+    ZERO,
+    Address,
+    DeviceFunction,
+    Kernel,
+    block_index,
+    cuda,
+    device_function,
+    float32,
+    specialised,
+    thread_index,
+    uint32,
+)
+from cuda_kernels.ops.attention.combine import Partials, combine, empty_partials, log_mass_of
+from cuda_kernels.ops.attention.fragments import row_share
+from cuda_kernels.ops.attention.problem import Problem, group_size, has_left, look_up, query_at, visible_span
+from cuda_kernels.ops.attention.rung8_tensor_cores import serves as tensor_cores_serve
+from cuda_kernels.ops.attention.shared_products import KEYS, STACK, hide, pitch_of, product_code, stacks_for
+from cuda_kernels.ops.attention.tiles import WIDEST, Span, clamp
+from cuda_kernels.ops.formats import Place, Stored
+from cuda_kernels.primitives import address, in_shared, pack_halves, quad_and_member, store_shared
+from cuda_kernels.reductions import quad_sum
+from cuda_kernels.runtime import backend, ceil_div, launch
+from refimpl.ops.types import Array
+
+WARPS = 8
+ROW_LANES = 8  # that share a stored row, so that together they read whole lines of the cache
+ROWS_AT_ONCE = WARPS * WARP // ROW_LANES
+TURNS = KEYS // ROWS_AT_ONCE
+QUERIES_AT_ONCE = 4  # that a warp has on their way to shared memory
+MOST_SPLITS = 16
+
+
+class Tile(NamedTuple):
+    number: int  # counting through the table; -1 past its end
+    place: Place  # of its first key
+    position: int
+    filled: Span  # the keys that some query of the thread block sees
+
+
+def _block_queries(size: int) -> int:
+    return WARPS * stacks_for(size) * STACK
+
+
+def _shared_bytes(size: int) -> int:
+    return (_block_queries(size) + 2 * KEYS) * pitch_of(size)
+
+
+def serves(problem: Problem, kv: str) -> bool:
+    size = problem.q.shape[2]
+    return tensor_cores_serve(problem, kv) and size <= WIDEST and _shared_bytes(size) <= backend().shared_bytes
+
+
+def pays(problem: Problem) -> bool:
+    """Are there enough queries to keep every warp busy?"""
+    return len(problem.q) * group_size(problem) >= _block_queries(problem.q.shape[2])
+
+
+@cache
+def _mover(kv: str, size: int) -> tuple[tuple[int, ...], DeviceFunction, DeviceFunction]:
+    """A tile goes through registers, in two steps, so that a product can run while its loads are on their way."""
+    shape, fetch_row, pair, dim_of = row_share(kv, size, size, ROW_LANES, once=False)
+    pitch, stores = pitch_of(size), size // ROW_LANES // 8
+
+    @device_function
+    def fetch(rows: Stored, tile: Tile, held: Array) -> None:
+        """A row that no query sees may hold NaN. The nearest one that is seen takes its place."""
+        (block, kv_head, first_row), (own_row, lane) = tile.place, divmod(thread_index(), ROW_LANES)
+        for turn in range(TURNS):
+            row = first_row + clamp(turn * ROWS_AT_ONCE + own_row, tile.filled)
+            fetch_row(rows.codes[block, kv_head], rows.scales[block, kv_head], row, 0, lane, held[turn])
+
+    @device_function
+    def unpack(held: Array, target: Address) -> None:
+        own_row, lane = divmod(thread_index(), ROW_LANES)
+        own = target + own_row * pitch + 2 * dim_of(lane, 0)
+        for turn in range(TURNS):
+            for store in range(stores):
+                row, first = held[turn], 4 * store
+                words = pair(row, first), pair(row, first + 1), pair(row, first + 2), pair(row, first + 3)
+                store_shared(own + turn * ROWS_AT_ONCE * pitch + 2 * dim_of(0, 8 * store), *words)
+
+    return (TURNS, *shape), fetch, unpack
+
+
+@specialised
+def make_kernel(kv: str, size: int, chunk: int, group: int) -> Kernel:
+    held_shape, fetch, unpack = _mover(kv, size)
+    multiply_keys, softmax_step, multiply_values = product_code(size)
+    stacks, pitch, block_queries = stacks_for(size), pitch_of(size), _block_queries(size)
+    warp_queries, tiles_per_chunk, own_pairs = stacks * STACK, ceil_div(chunk, KEYS), size // 2 // WARP
+    scores_shape, mixed_shape = (stacks, KEYS // 8, 2, 2), (stacks, size // 8, 2, 2)
+
+    @device_function
+    def first_query() -> int:
+        """Of this warp, among the KV head's queries."""
+        return block_index()[0] * block_queries + thread_index() // WARP * warp_queries
+
+    @device_function
+    def span_of(problem: Problem, query: int) -> Span:
+        return visible_span(problem, query_at(problem, 0, group, query)[0])
+
+    @device_function
+    def stage_queries(problem: Problem, memory: Array) -> None:
+        warp, lane = divmod(thread_index(), WARP)
+        words = cuda.local.array((QUERIES_AT_ONCE, own_pairs), uint32)
+        for first in range(0, warp_queries, QUERIES_AT_ONCE):
+            for row in range(QUERIES_AT_ONCE):
+                query = problem.q[query_at(problem, block_index()[1], group, first_query() + first + row)]
+                for turn in range(own_pairs):
+                    dim = 2 * (turn * WARP + lane)
+                    words[row, turn] = pack_halves(query[dim] * problem.scale, query[dim + 1] * problem.scale)
+            for row in range(QUERIES_AT_ONCE):
+                for turn in range(own_pairs):
+                    memory[(warp * warp_queries + first + row) * (pitch // 4) + turn * WARP + lane] = words[row, turn]
+
+    @device_function
+    def find_tile(problem: Problem, number: int, earliest: Span, latest: Span) -> Tile:
+        """This split's first tile from `number` on that the thread block's queries see any of."""
+        while True:
+            entry, part = divmod(number, tiles_per_chunk)
+            block, start = look_up(problem.table, entry)
+            position, last = int(start) + part * KEYS, min(KEYS, chunk - part * KEYS) - 1
+            filled = max(earliest[0] - position, 0), min(latest[1] - position, last)
+            if not 0 <= block < len(problem.keys.codes):
+                number = -1
+            if number < 0 or (filled[0] <= filled[1] and not has_left(problem.table.until, entry, earliest[1])):
+                return Tile(number, (int(block), block_index()[1], part * KEYS), position, filled)
+            number += cuda.gridDim.z
+
+    @device_function
+    def hide_unseen(problem: Problem, tile: Tile, earliest: Span, latest: Span, scores: Array) -> None:
+        entry, (quad, _) = tile.number // tiles_per_chunk, quad_and_member()
+        all_see_all = latest[0] <= tile.position and tile.position + KEYS - 1 <= earliest[1]
+        if all_see_all and tile.filled[1] == KEYS - 1 and not has_left(problem.table.until, entry, latest[1]):
+            return
+        for stack in range(stacks):
+            for half in range(2):
+                oldest, newest = span_of(problem, first_query() + stack * STACK + half * 8 + quad)
+                gone = has_left(problem.table.until, entry, newest)
+                last = -1 if gone else min(newest - tile.position, tile.filled[1])
+                hide(scores[stack], half, max(oldest - tile.position, 0), max(last, -1))
+
+    @device_function
+    def hand_in(problem: Problem, stats: Array, mixed: Array, partials: Partials) -> None:
+        (_, kv_head, split), (quad, member) = block_index(), quad_and_member()
+        for stack in range(stacks):
+            for half in range(2):
+                query, total = first_query() + stack * STACK + half * 8 + quad, quad_sum(stats[stack, half, 1])
+                (token, head), gain = query_at(problem, kv_head, group, query), ZERO if total == ZERO else ONE / total
+                if query < len(problem.q) * group:
+                    out = partials.mixed[token, head, split]
+                    for eighth in range(size // 8):
+                        for side in range(2):
+                            out[8 * eighth + 2 * member + side] = mixed[stack, eighth, half, side] * gain
+                    if member == 0:
+                        partials.log_mass[token, head, split] = log_mass_of(stats[stack, half, 0], total)
+
+    @cuda.jit
+    def shared_tiles_kernel(problem: Problem, partials: Partials) -> None:
+        """The grid is: groups of queries; KV heads; splits."""
+        memory = cuda.shared.array(0, WORDS)  # float16 rows: the queries, a tile of keys, and a tile of values
+        queries = in_shared(address(memory)) + thread_index() // WARP * warp_queries * pitch
+        keys = in_shared(address(memory)) + block_queries * pitch
+        values = keys + KEYS * pitch
+        held = cuda.local.array(held_shape, uint32)
+        scores, mixed = cuda.local.array(scores_shape, float32), cuda.local.array(mixed_shape, float32)
+        stats = cuda.local.array((stacks, 2, 2), float32)  # each query's top, and this lane's part of its total
+        for stack in range(stacks):
+            for half in range(2):
+                stats[stack, half, 0], stats[stack, half, 1] = LOWEST, ZERO
+                for eighth in range(size // 8):
+                    mixed[stack, eighth, half, 0] = mixed[stack, eighth, half, 1] = ZERO
+
+        earliest = span_of(problem, block_index()[0] * block_queries)
+        latest = span_of(problem, (block_index()[0] + 1) * block_queries - 1)
+        has_queries = first_query() < len(problem.q) * group  # a warp with none still helps to move the tiles
+        tile = find_tile(problem, block_index()[2], earliest, latest)
+        if tile.number >= 0:
+            fetch(problem.keys, tile, held)
+        if has_queries:
+            stage_queries(problem, memory)
+        while tile.number >= 0:
+            unpack(held, keys)
+            fetch(problem.values, tile, held)
+            cuda.syncthreads()  # the keys are there, and nobody still reads the last tile's values
+            if has_queries:
+                multiply_keys(queries, keys, scores)
+                hide_unseen(problem, tile, earliest, latest, scores)
+            unpack(held, values)
+            tile = find_tile(problem, tile.number + cuda.gridDim.z, earliest, latest)
+            if tile.number >= 0:
+                fetch(problem.keys, tile, held)
+            cuda.syncthreads()  # the values are there, and nobody still reads the keys
+            if has_queries:
+                softmax_step(scores, stats, mixed)
+                multiply_values(scores, values, mixed)
+        hand_in(problem, stats, mixed, partials)
+
+    return shared_tiles_kernel
+
+
+def _split_count(blocks: int) -> int:
+    """Thread blocks run in waves, one on each multiprocessor. Splits fill up the last wave, but add to `combine`."""
+
+    def cost(splits: int) -> float:
+        waves = blocks * splits / backend().multiprocessors
+        return math.ceil(waves) / splits + 0.15 * waves
+
+    return min(range(1, MOST_SPLITS + 1), key=cost)
+
+
+def run(problem: Problem, kv: str) -> Array:
+    require(serves(problem, kv), f"this rung needs what rung 8 does, heads up to {WIDEST}, and much shared memory")
+    (tokens, _, size), (_, kv_heads, chunk, _), group = problem.q.shape, problem.keys.codes.shape, group_size(problem)
+    grid = ceil_div(tokens * group, _block_queries(size)), kv_heads
+    splits = _split_count(math.prod(grid))
+    partials, kernel = empty_partials(problem, splits), make_kernel(kv, size, chunk, group)
+    launch(kernel, (*grid, splits), WARPS * WARP, problem, partials, shared_bytes=_shared_bytes(size))
+    return combine(partials)

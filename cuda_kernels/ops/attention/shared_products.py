@@ -1,0 +1,130 @@
+"""One warp, its queries and a tile of 64 keys, all of them float16 rows in shared memory.
+
+Queries come in *stacks* of 16, the height of an `mma`. Both results stay in registers, as C fragments:
+
+    scores[stack, eighth, half, side]    query 8 * half + quad of the stack, key 8 * eighth + 2 * member + side
+    mixed[stack, eighth, half, side]     the same query, dimension 8 * eighth + 2 * member + side
+
+Two such fragments side by side are laid out just like an A fragment. So the scores go into the second product
+without leaving their lanes.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+from cuda_kernels.dialect import (
+    INFINITY,
+    WARP,
+    ZERO,
+    Address,
+    DeviceFunction,
+    cuda,
+    device_function,
+    int32,
+    thread_index,
+    uint32,
+)
+from cuda_kernels.primitives import fast_exp, keep, load_matrices, load_transposed, mma, pack_halves, quad_and_member
+from cuda_kernels.reductions import quad_max
+from refimpl.ops.types import Array
+
+KEYS, STACK = 64, 16
+
+
+def stacks_for(size: int) -> int:
+    """A second stack shares each read of shared memory, if there are registers for its output."""
+    return 1 if size > 128 else 2
+
+
+def pitch_of(size: int) -> int:
+    """Bytes from one row to the next. With 16 to spare, 8 rows start in different banks and are read at once."""
+    return 2 * size + 16
+
+
+@device_function
+def _accumulate(a: Array, b0: int, b1: int, c: Array) -> None:
+    c[0, 0], c[0, 1], c[1, 0], c[1, 1] = mma(a[0], a[1], a[2], a[3], b0, b1, c[0, 0], c[0, 1], c[1, 0], c[1, 1])
+
+
+@device_function
+def hide(scores: Array, half: int, first: int, last: int) -> None:
+    """For one query of a stack, the keys outside first to last get a weight of 0."""
+    own = 2 * quad_and_member()[1]
+    own_first, own_last = int32(first - own), int32(last - own)  # so that each comparison is with a constant
+    for eighth in range(KEYS // 8):
+        for side in range(2):
+            seen = (own_first <= 8 * eighth + side) & (8 * eighth + side <= own_last)
+            scores[eighth, half, side] = scores[eighth, half, side] if seen else -INFINITY
+
+
+class ProductCode(NamedTuple):
+    multiply_keys: DeviceFunction
+    softmax_step: DeviceFunction
+    multiply_values: DeviceFunction
+
+
+@cache
+def product_code(size: int) -> ProductCode:
+    stacks, pitch = stacks_for(size), pitch_of(size)
+
+    @device_function
+    def down_then_across(square: Address) -> Address:
+        """Where this lane points, for the four 8 x 8 corners of a 16 x 16 square to come in that order."""
+        lane = thread_index() % WARP
+        return square + lane % 16 * pitch + lane // 16 * 16
+
+    @device_function
+    def multiply_keys(queries: Address, keys: Address, scores: Array) -> None:
+        a = cuda.local.array((stacks, 4), uint32)
+        for stack in range(stacks):
+            for eighth in range(KEYS // 8):
+                c = scores[stack, eighth]
+                c[0, 0] = c[0, 1] = c[1, 0] = c[1, 1] = ZERO
+        own_query, own_key = down_then_across(queries), down_then_across(keys)
+        for step in range(size // 16):
+            for stack in range(stacks):
+                keep(load_matrices(own_query + stack * STACK * pitch + 32 * step), a[stack])
+            for sixteen in range(KEYS // 16):
+                upper0, lower0, upper1, lower1 = load_matrices(own_key + 16 * sixteen * pitch + 32 * step)
+                for stack in range(stacks):
+                    _accumulate(a[stack], upper0, upper1, scores[stack, 2 * sixteen])
+                    _accumulate(a[stack], lower0, lower1, scores[stack, 2 * sixteen + 1])
+
+    @device_function
+    def weigh(scores: Array, half: int, stats: Array, mixed: Array) -> None:
+        top = stats[0]
+        for eighth in range(KEYS // 8):
+            top = max(top, scores[eighth, half, 0], scores[eighth, half, 1])
+        top = quad_max(top)
+        shrink = fast_exp(stats[0] - top)
+        stats[0], stats[1] = top, stats[1] * shrink
+        for eighth in range(KEYS // 8):
+            for side in range(2):
+                scores[eighth, half, side] = fast_exp(scores[eighth, half, side] - top)
+                stats[1] += scores[eighth, half, side]
+        for eighth in range(size // 8):
+            for side in range(2):
+                mixed[eighth, half, side] *= shrink
+
+    @device_function
+    def softmax_step(scores: Array, stats: Array, mixed: Array) -> None:
+        """Scores become weights, and the sums so far shrink to match the new top."""
+        for stack in range(stacks):
+            for half in range(2):
+                weigh(scores[stack], half, stats[stack, half], mixed[stack])
+
+    @device_function
+    def multiply_values(weights: Array, values: Address, mixed: Array) -> None:
+        a, own_value = cuda.local.array((stacks, 4), uint32), down_then_across(values)
+        for sixteen in range(KEYS // 16):
+            for stack in range(stacks):
+                for word in range(4):
+                    two = weights[stack, 2 * sixteen + word // 2, word % 2]
+                    a[stack, word] = pack_halves(two[0], two[1])
+            for step in range(size // 16):
+                left0, left1, right0, right1 = load_transposed(own_value + 16 * sixteen * pitch + 32 * step)
+                for stack in range(stacks):
+                    _accumulate(a[stack], left0, left1, mixed[stack, 2 * step])
+                    _accumulate(a[stack], right0, right1, mixed[stack, 2 * step + 1])
+
+    return ProductCode(multiply_keys, softmax_step, multiply_values)

@@ -1,0 +1,106 @@
+"""The scan on the tensor cores. A warp keeps 16 queries in registers, and several chunks' keys stream past them.
+
+It has to be quicker than the copy that brings the next keys from the host, and no more than that.
+"""
+
+import math
+
+from cuda_kernels.dialect import (
+    INFINITY,
+    LOWEST,
+    WARP,
+    ZERO,
+    Kernel,
+    block_index,
+    cuda,
+    device_function,
+    specialised,
+    thread_index,
+    uint32,
+)
+from cuda_kernels.ops.attention.fragments import DECODERS, HEAD_SIZES, row_share
+from cuda_kernels.ops.scanning.turn_back import turn_back
+from cuda_kernels.primitives import fast_exp, issue_loads, mma, pack_halves, quad_and_member
+from cuda_kernels.reductions import quad_max, quad_sum
+from cuda_kernels.runtime import backend, ceil_div, empty, launch
+from refimpl.ops.types import Array, Rows
+
+WARPS, QUERIES, KEYS = 4, 16, 8
+CHUNKS = 8  # for each warp
+
+
+def serves(kv: str, size: int) -> bool:
+    return backend().capability >= (8, 0) and kv in DECODERS and size in HEAD_SIZES
+
+
+@device_function
+def _add_scores(running: tuple[float, float], first: float, second: float) -> tuple[float, float]:
+    """`running` is the highest score so far, and the sum of exp(score - highest)."""
+    top = max(running[0], first, second)
+    return top, running[1] * fast_exp(running[0] - top) + fast_exp(first - top) + fast_exp(second - top)
+
+
+@device_function
+def _log_mass(running: tuple[float, float]) -> float:
+    """Of a quad's sums together."""
+    top = quad_max(running[0])
+    return top + math.log(quad_sum(running[1] * fast_exp(running[0] - top)))
+
+
+@specialised
+def make_kernel(size: int, group: int) -> Kernel:
+    shape, fetch, pair, dim_of = row_share("f16", size, size, 4, once=False)
+    own_pairs = size // 8
+
+    @device_function
+    def own_query(half: int) -> tuple[int, int]:
+        """The token and the head of this lane's upper or lower query. The token may lie past the end."""
+        first = (block_index()[0] * WARPS + thread_index() // WARP) * QUERIES
+        token, within = divmod(first + 8 * half + quad_and_member()[0], group)
+        return token, block_index()[1] * group + within
+
+    @device_function
+    def scan_chunk(queries: Array, keys: Array, scale: float) -> tuple[float, float]:
+        (quad, member), words = quad_and_member(), cuda.local.array(shape, uint32)
+        upper = lower = LOWEST, ZERO
+        for first in range(0, len(keys), KEYS):
+            fetch(keys, keys, min(first + quad, len(keys) - 1), 0, member, words)  # float16 has no scales
+            issue_loads()
+            c0 = c1 = c2 = c3 = ZERO
+            for low in range(0, own_pairs, 2):
+                a0, a1, a2, a3 = queries[0, low], queries[1, low], queries[0, low + 1], queries[1, low + 1]
+                c0, c1, c2, c3 = mma(a0, a1, a2, a3, pair(words, low), pair(words, low + 1), c0, c1, c2, c3)
+            even = ZERO if first + 2 * member < len(keys) else -INFINITY
+            odd = ZERO if first + 2 * member + 1 < len(keys) else -INFINITY
+            upper = _add_scores(upper, c0 * scale + even, c1 * scale + odd)
+            lower = _add_scores(lower, c2 * scale + even, c3 * scale + odd)
+        return _log_mass(upper), _log_mass(lower)
+
+    @cuda.jit
+    def tensor_core_scan_kernel(q: Array, k: Array, scale: float, out: Array) -> None:
+        """The grid is: groups of queries; KV heads; groups of chunks."""
+        (tile, kv_head, part), (_, member) = block_index(), quad_and_member()
+        if (tile * WARPS + thread_index() // WARP) * QUERIES >= len(q) * group:
+            return
+        queries = cuda.local.array((2, own_pairs), uint32)
+        for half in range(2):
+            token, head = own_query(half)
+            query = q[min(token, len(q) - 1), head]
+            for index in range(own_pairs):
+                dim = dim_of(member, 2 * index)
+                queries[half, index] = pack_halves(query[dim], query[dim + 1])
+        for number in range(part * CHUNKS, min((part + 1) * CHUNKS, len(k))):
+            upper, lower = scan_chunk(queries, k[number, kv_head], scale)
+            token, head = own_query(member)
+            if member < 2 and token < len(q):
+                out[number, token, head] = lower if member else upper
+
+    return tensor_core_scan_kernel
+
+
+def run(q: Array, keys: Rows, starts: Array, frequencies: Array, scale: float) -> Array:
+    (recent, heads, size), (chunks, kv_heads, _, _) = q.shape, keys.codes.shape
+    group, out = heads // kv_heads, empty(chunks, recent, heads)
+    grid = ceil_div(recent * group, WARPS * QUERIES), kv_heads, ceil_div(chunks, CHUNKS)
+    launch(make_kernel(size, group), grid, WARPS * WARP, q, turn_back(keys, size, starts, frequencies), scale, out)
+    return out

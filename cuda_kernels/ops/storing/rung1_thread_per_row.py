@@ -1,0 +1,80 @@
+"""Rung 1: a thread for each row, which it writes from end to end.
+
+Cost: a token has only G rows, 4 in Qwen3.6-27B. Each thread makes 2 * D loads, one after another: a group is read
+once for its peak and once for its codes.
+"""
+
+from cuda_kernels.dialect import Kernel, cuda, device_function, specialised
+from cuda_kernels.ops.formats import Place, Stored, q4_0_code, q4_0_scale, q8_0_code, q8_0_scale
+from cuda_kernels.runtime import element, launch_per_element
+from refimpl.ops.formats import FORMATS, GROUP
+from refimpl.ops.types import Array
+
+
+@device_function
+def place_of(rows: Stored, slot: int, head: int) -> tuple[bool, Place]:
+    """Whether the slot is in the pool, and where. An index of -1 would wrap around to the last block."""
+    blocks, _, chunk, _ = rows.codes.shape
+    return 0 <= slot < blocks * chunk, (slot // chunk, head, slot % chunk)
+
+
+@device_function
+def _peak(x: Array, first: int) -> float:
+    """A NaN wins, so that the scale passes it on."""
+    peak = x[first]
+    for offset in range(1, GROUP):
+        value = x[first + offset]
+        if abs(value) > abs(peak) or value != value:
+            peak = value
+    return peak
+
+
+# A writer stores one *unit* of x [D] in a row: an element, or a group that shares a scale.
+
+
+@device_function
+def write_float(rows: Stored, place: Place, x: Array, dim: int) -> None:
+    rows.codes[place][dim] = x[dim]
+
+
+@device_function
+def write_q8_0(rows: Stored, place: Place, x: Array, group: int) -> None:
+    scale = q8_0_scale(_peak(x, group * GROUP))
+    rows.scales[place][group] = scale
+    for dim in range(group * GROUP, (group + 1) * GROUP):
+        rows.codes[place][dim] = q8_0_code(x[dim], scale)
+
+
+@device_function
+def write_q4_0(rows: Stored, place: Place, x: Array, group: int) -> None:
+    scale = q4_0_scale(_peak(x, group * GROUP))
+    rows.scales[place][group] = scale
+    for dim in range(group * GROUP, (group + 1) * GROUP, 2):
+        rows.codes[place][dim // 2] = q4_0_code(x[dim], scale) | q4_0_code(x[dim + 1], scale) << 4
+
+
+WRITERS = {"f32": write_float, "f16": write_float, "q8_0": write_q8_0, "q4_0": write_q4_0}
+
+
+def units_in(size: int, kv: str) -> int:
+    return FORMATS[kv].scales_per_row(size) or size
+
+
+@specialised
+def make_kernel(kv: str) -> Kernel:
+    write = WRITERS[kv]
+
+    @cuda.jit
+    def thread_per_row_kernel(rows: Stored, x: Array, slots: Array, units: int) -> None:
+        token, head = element()
+        inside, place = place_of(rows, slots[token], head)
+        if inside and head < x.shape[1]:
+            for unit in range(units):
+                write(rows, place, x[token, head], unit)
+
+    return thread_per_row_kernel
+
+
+def run(rows: Stored, x: Array, slots: Array, kv: str) -> None:
+    tokens, heads, size = x.shape
+    launch_per_element(make_kernel(kv), tokens, heads, rows, x, slots, units_in(size, kv))

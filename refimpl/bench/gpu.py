@@ -1,0 +1,85 @@
+"""Measuring on a GPU: times by its own clock, and the ceilings that they are held against."""
+
+import importlib.util
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from refimpl.device import Device
+from refimpl.errors import KVFlashError
+
+SAMPLES, ROUNDS = 15, 5
+PROBE_BYTES = 1 << 30  # far more than the L2 cache holds
+
+
+def torch_with_cuda() -> Any:
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        if torch.cuda.is_available():
+            return torch
+    raise KVFlashError("this benchmark needs PyTorch with CUDA; install kvflash[peers]")
+
+
+def microseconds(work: Callable[[], object], samples: int = SAMPLES, rounds: int = ROUNDS) -> float:
+    """The median time of one call. PyTorch and CuPy share the default stream."""
+    import cupy
+
+    start, stop, times = cupy.cuda.Event(), cupy.cuda.Event(), []
+    for _ in range(samples):
+        work()  # keeps the GPU busy while the timed calls are queued
+        start.record()
+        for _ in range(rounds):
+            work()
+        stop.record()
+        stop.synchronize()
+        times.append(1000 * cupy.cuda.get_elapsed_time(start, stop) / rounds)
+    return statistics.median(times)
+
+
+def torch_microseconds(work: Callable[[], object]) -> float:
+    """Replayed as a CUDA graph, as our own work is, so that Python's share does not count."""
+    import torch
+
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return microseconds(graph.replay)
+
+
+def memory_rate(device: Device) -> float:
+    """Bytes a second that a copy within the device reads and writes."""
+    source, target = device.random((PROBE_BYTES // 2,), 1.0, seed=0), device.zeros((PROBE_BYTES,), np.uint8)
+    return 2 * PROBE_BYTES * 1e6 / microseconds(lambda: target.data.copy_from_device_async(source.data, PROBE_BYTES))
+
+
+def host_copy_rate(device: Device) -> float:
+    """Bytes a second that one large copy brings from pinned memory."""
+    source, target = device.host_memory(PROBE_BYTES // 4), device.zeros((PROBE_BYTES // 4,), np.uint8)
+    time = microseconds(lambda: target.data.copy_from_host_async(source.ctypes.data, source.nbytes), 3, 2)
+    return source.nbytes * 1e6 / time
+
+
+def used_memory() -> int:
+    """Bytes, by the driver's count. It includes whatever CuPy keeps for reuse, and so the most that was ever held."""
+    import cupy
+
+    free, total = cupy.cuda.runtime.memGetInfo()
+    return total - free
+
+
+def release_cached_memory(device: Device) -> None:
+    import cupy
+
+    device.synchronize()
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+def pinning_overhead(device: Device) -> float:
+    """The device memory that the driver takes for each byte of pinned host memory, to map it."""
+    before = used_memory()
+    slabs = [device.host_memory(PROBE_BYTES // 8) for _ in range(16)]
+    return (used_memory() - before) / sum(slab.nbytes for slab in slabs)

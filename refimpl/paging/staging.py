@@ -1,0 +1,70 @@
+"""Showing a policy the keys of any chunks, resident or not, through a device buffer of fixed size."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from refimpl.layout import Heads
+from refimpl.ops.types import Array, Rows
+from refimpl.paging.pager import Pager
+from refimpl.paging.pool import Pool
+
+BATCH_BYTES = 32 << 20  # copying this much takes longer than launching the work on it
+BATCH_CHUNKS = 32  # at most, so that a tiny model takes little
+
+
+class Staged(NamedTuple):
+    chunks: list[int]
+    starts: Array  # their first positions, on the device: int32 [N]
+    keys: Rows  # as they are stored, with the layers' heads side by side: [N, L * G, C, ...]
+
+
+def batch_chunks(key_bytes: int) -> int:
+    """How many chunks, with keys of this size each, a policy sees at a time."""
+    return max(1, min(BATCH_CHUNKS, BATCH_BYTES // key_bytes))
+
+
+class Staging:
+    """It has two halves: while one is being read, the next batch is on its way to the other."""
+
+    def __init__(self, pager: Pager, heads: Heads) -> None:
+        self._pager, self._device, settings = pager, pager.device, pager.settings
+        self._size, layers = batch_chunks(pager.pool.key_bytes), len(pager.pool.keys)
+        self.halves = [
+            Pool(self._device, self._size, layers, heads, settings.chunk, settings.format, keys_only=True)
+            for _ in range(2)
+        ]
+
+    def keys_of(self, chunks: list[int]) -> Iterator[Staged]:
+        """A batch holds only until the next is asked for."""
+        batches = [chunks[first : first + self._size] for first in range(0, len(chunks), self._size)]
+        fetches = (self._fetch(batch, self.halves[number % 2]) for number, batch in enumerate(batches))
+        self._device.await_copies()  # of a reader that stopped early
+        following = next(fetches, None)
+        while (current := following) is not None:
+            self._device.await_copies()
+            following = next(fetches, None)
+            yield current
+
+    def _fetch(self, chunks: list[int], half: Pool) -> Staged:
+        pager, key_bytes = self._pager, half.block_bytes
+        starts = self._device.upload(np.array(chunks, np.int32) * pager.settings.chunk)  # or it would queue behind them
+        place = 0
+        while place < len(chunks):
+            chunk, count = chunks[place], 1
+            if chunk in pager.host.held:
+                count = len(run := self._run_on_host(chunks[place:]))
+                self._device.copy_in(half.memory[place : place + count], run[:, :key_bytes])
+            else:
+                half.memory[place] = pager.pool.memory[pager.table.block_of[chunk], :key_bytes]
+            place += count
+        rows = half.all_keys
+        return Staged(chunks, starts, Rows(rows.format, rows.codes[:place], rows.scales[:place]))
+
+    def _run_on_host(self, chunks: list[int]) -> np.ndarray:
+        """As many of the first chunks as lie one after another there: uint8 [N, block bytes]."""
+        host, count = self._pager.host, 1
+        while count < len(chunks) and chunks[count] == chunks[0] + count and chunks[count] in host.held:
+            count += 1
+        return host.run_from(chunks[0])[:count]

@@ -1,0 +1,31 @@
+"""Numbers that a policy keeps for each chunk. They grow with the text, so they lie on the host."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from refimpl.device import Device
+from refimpl.ops.types import Array
+from refimpl.policies.policy import Evidence
+
+ROWS_AT_ONCE = 256  # on the device
+
+
+def with_room(rows: np.ndarray, evidence: Evidence, shape: tuple[int, ...]) -> np.ndarray:
+    """`rows`, or a longer copy of it, with float32 [*shape] for every chunk. New rows are 0.
+
+    The memory is of the kind that the device copies quickly. That is slow to get, so it is doubled each time.
+    """
+    if len(rows) >= evidence.chunks:
+        return rows
+    count = min(2 * evidence.chunks, evidence.settings.chunks_in(evidence.settings.max_ctx))
+    longer = evidence.device.host_memory(4 * count * math.prod(shape)).view(np.float32).reshape(count, *shape)
+    longer[: len(rows)], longer[len(rows) :] = rows.reshape(-1, *shape), 0
+    return longer
+
+
+def in_pieces(device: Device, rows: np.ndarray) -> Iterator[Array]:
+    """The rows on the device, a fixed number at a time."""
+    for first in range(0, len(rows), ROWS_AT_ONCE):
+        yield device.upload(rows[first : first + ROWS_AT_ONCE])
