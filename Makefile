@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-gpu lint
+.PHONY: demo test test-slow test-gpu sanitize lint
 
 demo: .venv/installed-base
 	$(BIN)/kvflash demo
@@ -19,6 +19,12 @@ test-slow: .venv/installed-test .venv/installed-peers
 CUDA ?= cu13
 test-gpu: .venv/installed-test .venv/installed-$(CUDA)
 	$(BIN)/pytest -n 4 -m gpu
+
+# Needs compute-sanitizer, from the CUDA toolkit.
+SANITIZER := compute-sanitizer --error-exitcode 1 --tool
+sanitize: .venv/installed-test .venv/installed-$(CUDA)
+	$(SANITIZER) memcheck $(BIN)/python tests/kernels/sanitize.py
+	$(SANITIZER) racecheck $(BIN)/python tests/kernels/sanitize.py
 
 lint: .venv/installed-lint
 	$(BIN)/ruff check .

@@ -59,16 +59,29 @@ await_earlier_kernels = instruction("griddepcontrol.wait;", "->", lambda: None, 
 in_shared = instruction("cvta.to.shared.u64 $0, $1;", "l -> l", lambda at: at)  # for the instructions that say "shared"
 
 
-load_shared = instruction(
-    "ld.shared.v4.u32 {$0,$1,$2,$3}, [$4];", "l -> rrrr", lambda at: tuple(at.read(16).view(np.uint32)), pure=False
+def _load_shared(count: int) -> DeviceFunction:
+    registers = ",".join(f"${index}" for index in range(count))
+    return instruction(
+        f"ld.shared.v{count}.f32 {{{registers}}}, [${count}];",
+        f"l -> {'f' * count}",
+        lambda at: tuple(at.read(4 * count).view(np.float32)),
+        pure=False,
+    )
+
+
+load_two, load_four = _load_shared(2), _load_shared(4)  # floats, from shared memory
+
+
+def _store(at: Address, values: np.ndarray) -> None:
+    at.read(values.nbytes)[:] = values.view(np.uint8)
+
+
+store_shared = instruction(
+    "st.shared.v4.u32 [$0], {$1,$2,$3,$4};", "lrrrr ->", lambda at, *x: _store(at, np.array(x, np.uint32)), pure=False
 )
-
-
-def _store(at: Address, *words: Word) -> None:
-    at.read(16).view(np.uint32)[:] = words
-
-
-store_shared = instruction("st.shared.v4.u32 [$0], {$1,$2,$3,$4};", "lrrrr ->", _store, pure=False)
+store_two = instruction(
+    "st.global.v2.f32 [$0], {$1,$2};", "lff ->", lambda at, *x: _store(at, np.array(x, np.float32)), pure=False
+)
 
 _warp_barrier = instruction("bar.warp.sync $0;", "r ->", meet_warp, pure=False)
 
@@ -94,6 +107,9 @@ def issue_loads() -> None:
 fast_exp = instruction(  # 2 ** (x * log2(e)), in two instructions; for x <= 0 it is within 3e-7 of exp(x)
     "{.reg .f32 y; mul.f32 y, $1, 0f3FB8AA3B; ex2.approx.ftz.f32 $0, y;}", "f -> f", lambda x: np.exp(np.float32(x))
 )
+fast_exp2 = instruction("ex2.approx.ftz.f32 $0, $1;", "f -> f", lambda x: np.exp2(np.float32(x)))
+fast_reciprocal = instruction("rcp.approx.ftz.f32 $0, $1;", "f -> f", lambda x: 1 / np.float32(x))  # within a bit
+larger = instruction("max.f32 $0, $1, $2;", "ff -> f", np.fmax)  # Python's `max` can take two instructions
 
 
 def _permute_bytes(low: Word, high: Word, choice: int) -> Word:
@@ -175,6 +191,12 @@ def _shuffle_xor(x: float, mask: int) -> float:
 
 shuffle = instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "fr -> f", _shuffle, pure=False)
 shuffle_xor = instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "fr -> f", _shuffle_xor, pure=False)
+any_lane = instruction(  # 1 if any lane brings a 1
+    "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.u32 $0, 1, 0, p;}",
+    "r -> r",
+    lambda flag: int(any(meet_warp(flag)[0])),
+    pure=False,
+)
 
 
 @device_function

@@ -42,7 +42,8 @@ def kind_of(argument: Any) -> Any:
         return TupleKind(type(argument), tuple(map(kind_of, argument)))
     if argument is None or isinstance(argument, int | float):
         return type(argument)
-    return ArrayKind(argument.dtype, argument.ndim, argument.flags.c_contiguous)
+    lone_block = argument.ndim == 4 and argument.strides[0] > argument.nbytes > 0  # shares its pool's kernel
+    return ArrayKind(argument.dtype, argument.ndim, argument.flags.c_contiguous and not lone_block)
 
 
 def _numba_type(kind: Any) -> Any:

@@ -4,6 +4,7 @@ import math
 
 from cuda_kernels.checks import expect, expect_choice, require
 from cuda_kernels.dialect import ONE, ZERO, Kernel, block_index, cuda, device_function, float32, specialised
+from cuda_kernels.primitives import fast_exp, fast_reciprocal
 from cuda_kernels.runtime import EACH, backend, element, empty, launch_per_element, launch_per_few, load_own, own_column
 from refimpl.ops.types import Activation, Array
 
@@ -12,8 +13,7 @@ GELU_SLOPE, GELU_CUBIC = float32(math.sqrt(2 / math.pi)), float32(0.044715)
 
 @device_function
 def sigmoid(x: float) -> float:
-    small = math.exp(-abs(x))  # never overflows
-    return (ONE if x >= ZERO else small) / (ONE + small)
+    return fast_reciprocal(ONE + fast_exp(-x))  # 1 / infinity is the right answer
 
 
 @device_function
@@ -61,6 +61,8 @@ def gate(x: Array, gates: Array, activation: Activation) -> Array:
     width = expect("gates", gates, (*shape[:-1], None))[-1]
     require(width in (1, shape[-1]), f"a row of {shape[-1]} needs that many gates or one, not {width}")
     expect_choice("activation", activation, ACTIVATIONS)
+    if gates.shape == shape and x.flags.c_contiguous and gates.flags.c_contiguous and x.ndim > 2 and x.size:
+        x, gates = x.reshape(len(x), -1), gates.reshape(len(x), -1)  # a token's heads as one row: fewer thread blocks
     x = as_matrix(x)
     gates, out = backend().arrays.broadcast_to(as_matrix(gates), x.shape), empty(*x.shape)
     launch_per_few(make_gate_kernel(activation), *out.shape, x, gates, out)

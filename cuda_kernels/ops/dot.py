@@ -37,7 +37,7 @@ from refimpl.ops.types import Array
 PIECE = 8  # 16-bit weights in a 16-byte load
 USUAL_AHEAD, MOST_AHEAD = 4, 6  # pieces of each row that a thread asks for before it uses the first
 MOST_WARPS = 4  # small thread blocks drift apart, so that some read while others add
-EARLY_BLOCKS = 16  # for each multiprocessor: about as many as can start before the last kernel has ended
+EARLY_BLOCKS = 6  # for each multiprocessor: about as many as can start before the last kernel has ended
 
 load_weights, load_activations = load_words(4, once=True), load_words(4)
 

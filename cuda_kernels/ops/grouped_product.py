@@ -26,6 +26,7 @@ from cuda_kernels.runtime import allows_wide_loads, backend, ceil_div, element, 
 from refimpl.ops.types import Array
 
 WARPS = 4
+SERVERS = 8  # thread blocks that share a queue, as a popular expert would otherwise keep the whole card waiting
 ROWS, PICKS, DEPTH = 32, 16, 32  # a warp multiplies so many rows of weights by so many picks, so many inputs a step
 STACKS, EIGHTHS, HALVES = ROWS // 16, ROWS // 8, PICKS // 8  # an mma takes 16 rows and 8 picks
 
@@ -88,10 +89,10 @@ def make_grouped_product_kernel(dtype: str, sharing: int) -> Kernel:
 
     @cuda.jit
     def grouped_product_kernel(terms: Array, queues: Queues, weights: Array, out: Array) -> None:
-        (part, expert, _), (quad, member) = block_index(), quad_and_member()
+        (server, part, expert), (quad, member) = block_index(), quad_and_member()
         first_row, length = (part * WARPS + thread_index() // WARP) * ROWS, queues.lengths[expert]
         sums = cuda.local.array((STACKS, HALVES, 4), float32)
-        for first in range(0, length if first_row < out.shape[1] else 0, PICKS):
+        for first in range(server * PICKS, length if first_row < out.shape[1] else 0, SERVERS * PICKS):
             for stack in range(STACKS):
                 for half in range(HALVES):
                     keep((ZERO, ZERO, ZERO, ZERO), sums[stack, half])
@@ -111,5 +112,6 @@ def grouped_product(terms: Array, queues: Queues, weights: Array) -> Array:
     """terms [2, T or T * K, in], weights [X, out, in] -> each pick's product [T * K, out]."""
     (experts, outputs, _), picks = weights.shape, queues.picks.shape[1]
     kernel, out = make_grouped_product_kernel(weights.dtype.name, picks // terms.shape[1]), empty(picks, outputs)
-    launch(kernel, (ceil_div(outputs, WARPS * ROWS), experts), WARPS * WARP, terms, queues, weights, out)
+    servers = min(SERVERS, ceil_div(picks, PICKS))
+    launch(kernel, (servers, ceil_div(outputs, WARPS * ROWS), experts), WARPS * WARP, terms, queues, weights, out)
     return out

@@ -1,4 +1,7 @@
-"""RMS normalisation: a thread block for each row, which it holds in registers between the sum and the division."""
+"""RMS normalisation. A row stays in registers between the sum and the division.
+
+A long row has a thread block, and a short one, such as a head, has a warp.
+"""
 
 import math
 
@@ -9,17 +12,23 @@ from cuda_kernels.reductions import block_sum, warp_sum
 from cuda_kernels.runtime import EACH, ceil_div, empty, launch, threads_for
 from refimpl.ops.types import Array
 
+SHORT_ROW, SHORT_ROWS = 256, 8  # elements, and such rows in a thread block
+
 
 @specialised
-def make_rms_norm_kernel(threads: int, each: int) -> Kernel:
+def make_rms_norm_kernel(threads: int, each: int, rows: int) -> Kernel:
+    """`threads` share each of a thread block's `rows`."""
     add_up = warp_sum if threads == WARP else block_sum
 
     @cuda.jit
     def rms_norm_kernel(x: Array, weight: Array | None, eps: float, out: Array) -> None:
         values, weights = cuda.local.array(each, float32), cuda.local.array(each, float32)
-        row, width, squares = block_index()[0], x.shape[1], ZERO
+        own_row, thread = divmod(thread_index(), threads)
+        row, width, squares = block_index()[0] * rows + own_row, x.shape[1], ZERO
+        if row >= len(x):
+            return
         for turn in range(each):
-            column = turn * threads + thread_index()
+            column = turn * threads + thread
             values[turn] = weights[turn] = ZERO
             if column < width:
                 values[turn], weights[turn] = x[row, column], ONE if weight is None else weight[column]
@@ -27,7 +36,7 @@ def make_rms_norm_kernel(threads: int, each: int) -> Kernel:
             squares += values[turn] * values[turn]
         gain = ONE / math.sqrt(add_up(squares) / float32(width) + eps)
         for turn in range(each):
-            column = turn * threads + thread_index()
+            column = turn * threads + thread
             if column < width:
                 out[row, column] = values[turn] * gain * weights[turn]
 
@@ -39,7 +48,8 @@ def rms_norm(x: Array, weight: Array | None, eps: float) -> Array:
     *_, width = shape = expect("x", x, None)
     if weight is not None:
         expect("weight", weight, (width,))
-    x, threads = as_matrix(x), threads_for(ceil_div(width, EACH), most=512)
-    out = empty(*x.shape)
-    launch(make_rms_norm_kernel(threads, ceil_div(width, threads)), (len(x),), threads, x, weight, float(eps), out)
+    x = as_matrix(x)
+    threads, rows = (WARP, SHORT_ROWS) if width <= SHORT_ROW else (threads_for(ceil_div(width, EACH), most=512), 1)
+    kernel, out = make_rms_norm_kernel(threads, ceil_div(width, threads), rows), empty(*x.shape)
+    launch(kernel, (ceil_div(len(x), rows),), threads * rows, x, weight, float(eps), out)
     return out.reshape(shape)

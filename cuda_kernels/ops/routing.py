@@ -1,4 +1,4 @@
-"""Choosing each token's experts."""
+"""Choosing each token's experts. A warp takes a token, and holds its scores in registers: every 32nd in each lane."""
 
 import math
 from typing import Literal
@@ -8,61 +8,95 @@ import numpy as np
 from cuda_kernels.checks import expect, expect_choice, require
 from cuda_kernels.dialect import (
     INFINITY,
+    NAN,
     WARP,
     ZERO,
     Kernel,
+    block_index,
     cuda,
     device_function,
     float32,
+    int32,
     specialised,
     thread_index,
 )
 from cuda_kernels.ops.activations import sigmoid
-from cuda_kernels.reductions import block_sum, warp_max
-from cuda_kernels.runtime import empty, launch, threads_for
+from cuda_kernels.primitives import shuffle_xor
+from cuda_kernels.reductions import warp_max, warp_sum
+from cuda_kernels.runtime import ceil_div, empty, launch
 from refimpl.ops.types import Array
 
-MAX_EXPERTS = 1024  # the router gives each a thread of one block
+MAX_EXPERTS = 1024
+
+Candidate = tuple[float, float]  # a merit, and an expert's number; shuffles take floats
 
 
 @device_function
-def _largest(logits: Array) -> float:
-    """Each warp finds it for itself."""
-    top = -INFINITY
-    for expert in range(thread_index() % WARP, len(logits), WARP):
-        top = max(top, logits[expert])
-    return warp_max(top)
+def _better(best: Candidate, other: Candidate) -> Candidate:
+    """The lower number wins a tie, and NaN never wins."""
+    wins = (other[0] > best[0]) | (other[0] == best[0]) & (other[1] < best[1])  # `or` would branch
+    return other if wins else best
 
 
 @specialised
 def make_route_kernel(scoring: str, experts: int) -> Kernel:
-    softmax = scoring == "softmax"
+    softmax, each = scoring == "softmax", ceil_div(experts, WARP)
+
+    @device_function
+    def own_expert(index: int) -> int:
+        return index * WARP + thread_index() % WARP
+
+    @device_function
+    def load_scores(logits: Array, scores: Array) -> None:
+        top, total = -INFINITY, ZERO
+        for index in range(each):
+            scores[index] = logits[own_expert(index)] if own_expert(index) < experts else -INFINITY
+        for index in range(each):
+            top = max(top, scores[index])
+        top = warp_max(top) if softmax else top
+        for index in range(each):
+            scores[index] = math.exp(scores[index] - top) if softmax else sigmoid(scores[index])
+            total += scores[index]
+        if softmax:
+            total = warp_sum(total)
+            for index in range(each):
+                scores[index] /= total
+
+    @device_function
+    def best_left(merits: Array) -> float:
+        best = -INFINITY, INFINITY
+        for index in range(each):
+            best = _better(best, (merits[index], float32(own_expert(index))))
+        for step in range(5):
+            best = _better(best, (shuffle_xor(best[0], 16 >> step), shuffle_xor(best[1], 16 >> step)))
+        return best[1]
 
     @cuda.jit
     def route_kernel(logits: Array, bias: Array | None, scales: Array | None, chosen: Array, shares: Array) -> None:
-        """There is no sort: each expert counts those that beat it, and that is its rank."""
-        merits = cuda.shared.array(experts, float32)
-        token, is_real = cuda.blockIdx.x, thread_index() < experts
-        expert = min(thread_index(), experts - 1)  # spare threads must stay for the sums
-        if softmax:
-            score = math.exp(logits[token, expert] - _largest(logits[token]))
-            score /= block_sum(score if is_real else ZERO)
-        else:
-            score = sigmoid(logits[token, expert])
-        merit = score if bias is None else score + bias[expert]
-        merit = merit if merit == merit else -INFINITY  # NaN compares with nothing, so ranks would collide
-        if is_real:
-            merits[expert] = merit
-        cuda.syncthreads()
+        """There is no sort: it takes the best K times over. A merit of NaN marks an expert that cannot be taken."""
+        scores, merits = cuda.local.array(each, float32), cuda.local.array(each, float32)
+        token, ranks, total = block_index()[0], cuda.local.array(each, int32), ZERO
+        for index in range(each):
+            merits[index] = ZERO if bias is None else bias[min(own_expert(index), experts - 1)]
+        load_scores(logits[token], scores)
+        for index in range(each):
+            merit = merits[index] + scores[index]
+            merits[index] = NAN if own_expert(index) >= experts else merit if merit == merit else -INFINITY
+            ranks[index] = -1
 
-        rank = 0
-        for other in range(experts):
-            rank += (merits[other] > merit) | (merits[other] == merit) & (other < expert)  # `or` would branch
-        is_chosen = is_real and rank < chosen.shape[1]
-        share = score / block_sum(score if is_chosen else ZERO)
-        if is_chosen:
-            chosen[token, rank] = expert
-            shares[token, rank] = share if scales is None else share * scales[expert]
+        for rank in range(chosen.shape[1]):
+            best = best_left(merits)
+            for index in range(each):
+                if float32(own_expert(index)) == best:
+                    merits[index], ranks[index] = NAN, rank
+                    total += scores[index]
+
+        total = warp_sum(total)
+        for index in range(each):
+            if ranks[index] >= 0:
+                expert, share = own_expert(index), scores[index] / total
+                chosen[token, ranks[index]] = expert
+                shares[token, ranks[index]] = share if scales is None else share * scales[expert]
 
     return route_kernel
 
@@ -83,6 +117,5 @@ def route(
         if vector is not None:
             expect(name, vector, (experts,))
     chosen, shares = empty(tokens, top_k, dtype=np.int32), empty(tokens, top_k)
-    threads = threads_for(experts, most=MAX_EXPERTS)
-    launch(make_route_kernel(scoring, experts), (tokens,), threads, logits, bias, expert_scales, chosen, shares)
+    launch(make_route_kernel(scoring, experts), (tokens,), WARP, logits, bias, expert_scales, chosen, shares)
     return chosen, shares

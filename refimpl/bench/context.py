@@ -107,6 +107,7 @@ def run(args: argparse.Namespace) -> None:
     if args.device == "cuda":
         figures |= {rate.__name__: rate(model.device) for rate in (gpu.memory_rate, gpu.host_copy_rate)}
         figures["pinning_overhead"] = gpu.pinning_overhead(model.device)
+        gpu.release_cached_memory(model.device)
     _warm_up(model, args)
     figures["pool"] = _grow(model, args, lengths, args.pool, turns)
     figures["full"] = [] if args.no_full else _grow(model, args, lengths, None, TakingTurns(["lru"]))
@@ -150,7 +151,6 @@ def _grow(
     gc.collect()
     if on_gpu:
         gpu.release_cached_memory(model.device)
-    baseline = gpu.used_memory() if on_gpu else 0
     context = Context(model, pool, turns, args.kv, max_ctx=lengths[-1], batch=args.batch)
     for length in lengths:
         note(f"{'the full cache' if pool is None else 'the pool'}: {length:,} tokens")
@@ -159,7 +159,7 @@ def _grow(
             turns.turn = name
             decoding[name] = _decode(context, turns.tokens_for(name, length, args.new_tokens))
         allocated = context.stats.pool_bytes + footprint(model.layout, context.settings).fixed
-        held = gpu.used_memory() - baseline if on_gpu else allocated
+        held = gpu.used_memory() - survey_model(args.model)[1].loaded_bytes() if on_gpu else allocated
         if pool is None:  # it is made for the longest text, and a shorter one would not need all that
             held -= context.stats.pool_bytes - context.stats.resident_bytes
         points.append(asdict(Point(length, prefill, decoding, held, context.stats.host_bytes)))
@@ -204,7 +204,7 @@ def _report(figures: dict[str, Any]) -> str:
     lines = [
         f"{figures['model']}, random weights, pool {figures['slots']:,}, {figures['kv']}, on {figures['device']}",
         table(header, rows),
-        "Decoding includes rescoring and paging. Device memory is what is held beyond the weights.",
+        "Decoding includes rescoring and paging. Device memory leaves out the weights.",
     ]
     if "memory_rate" in figures:
         weights, rate, length = figures["weight_bytes_per_token"], figures["memory_rate"], figures["pool"][-1]["length"]

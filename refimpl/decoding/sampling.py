@@ -34,11 +34,11 @@ class Sampler:
 
     def choose(self, logits: Array, position: int) -> int:
         """The token at `position`, from its logits [V]."""
-        best = int(logits.argmax())  # a NaN wins this
-        if not math.isfinite(float(logits[best])):
+        best, top = logits.argmax(), logits.max()  # a NaN wins this. Both are asked for before the first is waited for
+        if not math.isfinite(float(top)):
             raise KVFlashError(f"the logits for position {position} are not finite; check the weights, or try kv f32")
         if self.temperature == 0:
-            return best
+            return int(best)
         cumulative = np.cumsum(self.probabilities(logits))
         draw = np.random.default_rng([self.seed, position]).random()
         return int(np.searchsorted(cumulative, draw * cumulative[-1], side="right"))

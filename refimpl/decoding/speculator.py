@@ -70,8 +70,11 @@ class Speculator:
     def run(self, context: "Context", token: int, room: int) -> None:
         """Add the token, and verify guesses at up to `room - 1` more in the same pass."""
         sequence, clock = context.sequence, self.gate.clock
+        if self.proposer is None:  # with nothing to time, the host can go on while the device works
+            sequence.run([token])
+            return
         started, tree = clock(), TokenTree.chain([token])
-        if self.proposer and room > 1 and self.gate.is_open(sequence.next_logits()):
+        if room > 1 and self.gate.is_open(sequence.next_logits()):
             tree = self._guess(self.proposer, context, token, min(room - 1, self.proposer.max_guesses))
         guessed = clock()
         if len(tree.tokens) == 1:

@@ -65,11 +65,13 @@ def gate(rng, activation, shape, width):
 for activation in ["silu", "gelu", "sigmoid", "softplus"]:
     add("gate", activation, gate, activation=activation, shape=(3, 37), width=37)
 add("gate", "per-head", gate, activation="softplus", shape=(2, 3, 8), width=1)
+add("gate", "heads", lambda rng: (*normal(rng, 2, 2, 3, 50), "silu"))
 add("gate", "real", gate, FLOAT32, LARGE, activation="silu", shape=(64, 17408), width=17408)
 add("soft_cap", "odd", lambda rng: (strided(rng, 2, 300, deviation=40), 30))
 
 add("rms_norm", "heads", lambda rng: (strided(rng, 2, 3, 24), normal(rng, 24), 1e-6))
 add("rms_norm", "weightless", lambda rng: (normal(rng, 3, 70, deviation=1e-3)[-1:], None, 1e-6))
+add("rms_norm", "long", lambda rng: (strided(rng, 2, 300), normal(rng, 300), 1e-6))
 add("rms_norm", "real", lambda rng: (normal(rng, 64, 5120), normal(rng, 5120), 1e-6), FLOAT32, LARGE)
 
 FAR = ints(0, 7, -4096, 131071, 262144, -262143)

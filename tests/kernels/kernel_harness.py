@@ -58,8 +58,10 @@ def on_gpu(op, *arguments, **options):
             array.shape, array.dtype, copy.data + (array.ctypes.data - memory.ctypes.data), array.strides
         )
 
+    allocate = cupy.cuda.get_allocator()
+
     def poisoned(size):  # so that an element that no thread writes cannot pass by luck
-        memory = cupy.get_default_memory_pool().malloc(size)
+        memory = allocate(size)
         memory.memset_async(0xFF, size)
         return memory
 

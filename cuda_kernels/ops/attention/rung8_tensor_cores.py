@@ -32,8 +32,8 @@ from cuda_kernels.dialect import (
 from cuda_kernels.ops.attention.combine import Partials, combine, empty_partials, log_mass_of, split_count
 from cuda_kernels.ops.attention.fragments import loads_as_halves
 from cuda_kernels.ops.attention.problem import Problem, has_left, look_up, query_at, visible_span
-from cuda_kernels.ops.attention.tiles import QUERIES, TILE, WIDEST, Prefetch, Tile, tile_code
-from cuda_kernels.primitives import fast_exp, pack_halves, quad_and_member
+from cuda_kernels.ops.attention.tiles import QUERIES, TILE, WIDEST, Tile, tile_code
+from cuda_kernels.primitives import await_earlier_kernels, fast_exp, pack_halves, quad_and_member
 from cuda_kernels.reductions import quad_sum
 from cuda_kernels.runtime import backend, ceil_div, launch
 from refimpl.ops.types import Array
@@ -47,21 +47,15 @@ def serves(problem: Problem, kv: str) -> bool:
     return backend().capability >= (8, 0) and loads_as_halves(problem, kv)
 
 
-def _prefetch(kv: str, teams: int) -> Prefetch:
-    """Only in float16 decoding do the warps' own loads keep the memory busy."""
-    if kv == "f16" and teams == 1:
-        return "not"
-    return "in bulk" if backend().capability >= (9, 0) else "by lines"
-
-
 def _padded(width: int) -> int:
     """Floats in a row of shared memory. With a gap after every 32, a warp's writes fall in different banks."""
     return width + width // 32 | 1
 
 
 @specialised
-def make_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: int, ahead: Prefetch) -> Kernel:
-    absorb, query_dim, mixed_dim = tile_code(kv, size, once=teams == 1, ahead=ahead)
+def make_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: int, hopper: bool) -> Kernel:
+    ahead = kv != "f16" or teams > 1  # only in float16 decoding do the warps' own loads keep the memory busy
+    absorb, prefetch_tile, query_dim, mixed_dim = tile_code(kv, size, teams == 1, ahead, in_bulk=hopper)
     width, mates, tiles_per_chunk = min(size, WIDEST), warps // teams, ceil_div(chunk, TILE)
     slices, query_pairs, own_dims, row_length = size // width, size // 8, width // 8, _padded(width)
     own_pairs = query_pairs // mates
@@ -81,6 +75,14 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: i
             pairs[turn] = pack_halves(query[dim], query[dim + 1])
         for turn in range(own_pairs):
             queries[mate * own_pairs + turn, 4 * quad + member] = pairs[turn]
+
+    @device_function
+    def head_start(problem: Problem, mate: int) -> None:
+        """As in `dot.py`. The table is not yet to be trusted, but a wrong prefetch does no harm."""
+        _, head_slice, split = block_index()
+        entry, part = divmod(split * mates + mate, tiles_per_chunk)
+        prefetch_tile(problem, (look_up(problem.table, entry)[0], head_slice // slices, part * TILE))
+        await_earlier_kernels()
 
     @device_function
     def sweep(problem: Problem, first_query: int, mate: int, queries: Array, mixed: Array) -> tuple[float, float]:
@@ -148,6 +150,8 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: i
         warp, (quad, member) = thread_index() // WARP, quad_and_member()
         team, mate = divmod(warp, mates)
         first_query = (block_index()[0] * teams + team) * QUERIES
+        if hopper:
+            head_start(problem, mate)
 
         mixed = cuda.local.array((own_dims, 2), float32)
         for index in range(own_dims):
@@ -169,6 +173,9 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: i
     return tensor_cores_kernel
 
 
+HEAD_START = True
+
+
 def run(problem: Problem, kv: str) -> Array:
     require(serves(problem, kv), "this rung needs sm_80, aligned rows that are not f32, and heads of 64 to 512")
     tokens, heads, size = problem.q.shape
@@ -180,7 +187,7 @@ def run(problem: Problem, kv: str) -> Array:
     splits = split_count(backend().multiprocessors, math.prod(grid), MOST_SPLITS)
 
     partials = empty_partials(problem, splits)
-    kernel = make_kernel(kv, size, chunk, group, teams, WARPS, _prefetch(kv, teams))
+    kernel = make_kernel(kv, size, chunk, group, teams, WARPS, HEAD_START and backend().capability >= (9, 0))
     shared_bytes = 4 * WARPS * QUERIES * _padded(width)
     launch(kernel, (*grid, splits), WARPS * WARP, problem, partials, shared_bytes=shared_bytes)
     return combine(partials)

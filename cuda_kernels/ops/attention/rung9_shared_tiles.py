@@ -9,6 +9,7 @@ Saves a factor of 16 or 32 in loads and unpacking, and a third of the tensor cor
 
 import math
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from cuda_kernels.checks import require
@@ -36,17 +37,18 @@ from cuda_kernels.ops.attention.rung8_tensor_cores import serves as tensor_cores
 from cuda_kernels.ops.attention.shared_products import KEYS, STACK, hide, pitch_of, product_code, stacks_for
 from cuda_kernels.ops.attention.tiles import WIDEST, Span, clamp
 from cuda_kernels.ops.formats import Place, Stored
-from cuda_kernels.primitives import address, in_shared, pack_halves, quad_and_member, store_shared
+from cuda_kernels.primitives import address, in_shared, pack_halves, quad_and_member, store_shared, store_two
 from cuda_kernels.reductions import quad_sum
 from cuda_kernels.runtime import backend, ceil_div, launch
 from refimpl.ops.types import Array
 
-WARPS = 8
+WARPS, WORKERS = 8, (8, 6)  # in a thread block, and how many of them may have queries
 ROW_LANES = 8  # that share a stored row, so that together they read whole lines of the cache
 ROWS_AT_ONCE = WARPS * WARP // ROW_LANES
 TURNS = KEYS // ROWS_AT_ONCE
-QUERIES_AT_ONCE = 4  # that a warp has on their way to shared memory
+QUERIES_AT_ONCE = 8  # that a warp has on their way to shared memory
 MOST_SPLITS = 16
+LOG_2 = float32(math.log(2))  # scores are kept in powers of 2, which saves a product for each
 
 
 class Tile(NamedTuple):
@@ -56,12 +58,8 @@ class Tile(NamedTuple):
     filled: Span  # the keys that some query of the thread block sees
 
 
-def _block_queries(size: int) -> int:
-    return WARPS * stacks_for(size) * STACK
-
-
-def _shared_bytes(size: int) -> int:
-    return (_block_queries(size) + 2 * KEYS) * pitch_of(size)
+def _shared_bytes(size: int, workers: int = WARPS) -> int:
+    return (workers * stacks_for(size) * STACK + 2 * KEYS) * pitch_of(size)
 
 
 def serves(problem: Problem, kv: str) -> bool:
@@ -71,7 +69,7 @@ def serves(problem: Problem, kv: str) -> bool:
 
 def pays(problem: Problem) -> bool:
     """Are there enough queries to keep every warp busy?"""
-    return len(problem.q) * group_size(problem) >= _block_queries(problem.q.shape[2])
+    return len(problem.q) * group_size(problem) >= WARPS * stacks_for(problem.q.shape[2]) * STACK
 
 
 @cache
@@ -102,10 +100,11 @@ def _mover(kv: str, size: int) -> tuple[tuple[int, ...], DeviceFunction, DeviceF
 
 
 @specialised
-def make_kernel(kv: str, size: int, chunk: int, group: int) -> Kernel:
+def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, workers: int) -> Kernel:
+    """All the warps move the tiles, and the first `workers` of them have queries."""
     held_shape, fetch, unpack = _mover(kv, size)
-    multiply_keys, softmax_step, multiply_values = product_code(size)
-    stacks, pitch, block_queries = stacks_for(size), pitch_of(size), _block_queries(size)
+    multiply_keys, softmax_step, multiply_values = product_code(size, stacks)
+    pitch, block_queries = pitch_of(size), workers * stacks * STACK
     warp_queries, tiles_per_chunk, own_pairs = stacks * STACK, ceil_div(chunk, KEYS), size // 2 // WARP
     scores_shape, mixed_shape = (stacks, KEYS // 8, 2, 2), (stacks, size // 8, 2, 2)
 
@@ -121,13 +120,13 @@ def make_kernel(kv: str, size: int, chunk: int, group: int) -> Kernel:
     @device_function
     def stage_queries(problem: Problem, memory: Array) -> None:
         warp, lane = divmod(thread_index(), WARP)
-        words = cuda.local.array((QUERIES_AT_ONCE, own_pairs), uint32)
+        words, scale = cuda.local.array((QUERIES_AT_ONCE, own_pairs), uint32), problem.scale / LOG_2
         for first in range(0, warp_queries, QUERIES_AT_ONCE):
             for row in range(QUERIES_AT_ONCE):
                 query = problem.q[query_at(problem, block_index()[1], group, first_query() + first + row)]
                 for turn in range(own_pairs):
                     dim = 2 * (turn * WARP + lane)
-                    words[row, turn] = pack_halves(query[dim] * problem.scale, query[dim + 1] * problem.scale)
+                    words[row, turn] = pack_halves(query[dim] * scale, query[dim + 1] * scale)
             for row in range(QUERIES_AT_ONCE):
                 for turn in range(own_pairs):
                     memory[(warp * warp_queries + first + row) * (pitch // 4) + turn * WARP + lane] = words[row, turn]
@@ -167,12 +166,12 @@ def make_kernel(kv: str, size: int, chunk: int, group: int) -> Kernel:
                 query, total = first_query() + stack * STACK + half * 8 + quad, quad_sum(stats[stack, half, 1])
                 (token, head), gain = query_at(problem, kv_head, group, query), ZERO if total == ZERO else ONE / total
                 if query < len(problem.q) * group:
-                    out = partials.mixed[token, head, split]
+                    out = address(partials.mixed[token, head, split]) + 8 * member
                     for eighth in range(size // 8):
-                        for side in range(2):
-                            out[8 * eighth + 2 * member + side] = mixed[stack, eighth, half, side] * gain
+                        two = mixed[stack, eighth, half]
+                        store_two(out + 32 * eighth, two[0] * gain, two[1] * gain)
                     if member == 0:
-                        partials.log_mass[token, head, split] = log_mass_of(stats[stack, half, 0], total)
+                        partials.log_mass[token, head, split] = log_mass_of(stats[stack, half, 0] * LOG_2, total)
 
     @cuda.jit
     def shared_tiles_kernel(problem: Problem, partials: Partials) -> None:
@@ -192,7 +191,7 @@ def make_kernel(kv: str, size: int, chunk: int, group: int) -> Kernel:
 
         earliest = span_of(problem, block_index()[0] * block_queries)
         latest = span_of(problem, (block_index()[0] + 1) * block_queries - 1)
-        has_queries = first_query() < len(problem.q) * group  # a warp with none still helps to move the tiles
+        has_queries = thread_index() < workers * WARP and first_query() < len(problem.q) * group
         tile = find_tile(problem, block_index()[2], earliest, latest)
         if tile.number >= 0:
             fetch(problem.keys, tile, held)
@@ -213,26 +212,34 @@ def make_kernel(kv: str, size: int, chunk: int, group: int) -> Kernel:
             if has_queries:
                 softmax_step(scores, stats, mixed)
                 multiply_values(scores, values, mixed)
-        hand_in(problem, stats, mixed, partials)
+        if has_queries:
+            hand_in(problem, stats, mixed, partials)
 
     return shared_tiles_kernel
 
 
-def _split_count(blocks: int) -> int:
-    """Thread blocks run in waves, one on each multiprocessor. Splits fill up the last wave, but add to `combine`."""
+def _plan(warps: int, kv_heads: int) -> tuple[int, int]:
+    """Workers and splits, for so many warps' worth of queries to each KV head.
 
-    def cost(splits: int) -> float:
-        waves = blocks * splits / backend().multiprocessors
-        return math.ceil(waves) / splits + 0.15 * waves
+    Thread blocks run in waves, one on each multiprocessor, and a half-empty wave takes as long as a full one. Smaller
+    thread blocks and splits both fill it up. The first move the same tiles for fewer queries, and the second add
+    to `combine`. The constants are fitted on an H100.
+    """
 
-    return min(range(1, MOST_SPLITS + 1), key=cost)
+    def cost(plan: tuple[int, int]) -> float:
+        workers, splits = plan
+        waves = ceil_div(warps, workers) * kv_heads * splits / backend().multiprocessors
+        return math.ceil(waves) / splits * (0.4 + 0.6 * workers / WARPS) + 0.15 * waves
+
+    return min(product(WORKERS, range(1, MOST_SPLITS + 1)), key=cost)
 
 
 def run(problem: Problem, kv: str) -> Array:
     require(serves(problem, kv), f"this rung needs what rung 8 does, heads up to {WIDEST}, and much shared memory")
     (tokens, _, size), (_, kv_heads, chunk, _), group = problem.q.shape, problem.keys.codes.shape, group_size(problem)
-    grid = ceil_div(tokens * group, _block_queries(size)), kv_heads
-    splits = _split_count(math.prod(grid))
-    partials, kernel = empty_partials(problem, splits), make_kernel(kv, size, chunk, group)
-    launch(kernel, (*grid, splits), WARPS * WARP, problem, partials, shared_bytes=_shared_bytes(size))
+    warps = ceil_div(tokens * group, stacks_for(size) * STACK)
+    workers, splits = _plan(warps, kv_heads)
+    partials, kernel = empty_partials(problem, splits), make_kernel(kv, size, chunk, group, stacks_for(size), workers)
+    grid = ceil_div(warps, workers), kv_heads, splits
+    launch(kernel, grid, WARPS * WARP, problem, partials, shared_bytes=_shared_bytes(size, workers))
     return combine(partials)

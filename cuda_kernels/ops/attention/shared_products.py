@@ -20,15 +20,27 @@ from cuda_kernels.dialect import (
     DeviceFunction,
     cuda,
     device_function,
+    float32,
     int32,
     thread_index,
     uint32,
 )
-from cuda_kernels.primitives import fast_exp, keep, load_matrices, load_transposed, mma, pack_halves, quad_and_member
+from cuda_kernels.primitives import (
+    any_lane,
+    fast_exp2,
+    keep,
+    larger,
+    load_matrices,
+    load_transposed,
+    mma,
+    pack_halves,
+    quad_and_member,
+)
 from cuda_kernels.reductions import quad_max
 from refimpl.ops.types import Array
 
 KEYS, STACK = 64, 16
+SLACK = float32(8)  # a top may lag this far behind the highest score: float16 has room for weights of 2 ** 8
 
 
 def stacks_for(size: int) -> int:
@@ -64,8 +76,8 @@ class ProductCode(NamedTuple):
 
 
 @cache
-def product_code(size: int) -> ProductCode:
-    stacks, pitch = stacks_for(size), pitch_of(size)
+def product_code(size: int, stacks: int) -> ProductCode:
+    steps, pitch = size // 16, pitch_of(size)
 
     @device_function
     def down_then_across(square: Address) -> Address:
@@ -74,44 +86,60 @@ def product_code(size: int) -> ProductCode:
         return square + lane % 16 * pitch + lane // 16 * 16
 
     @device_function
+    def across_then_down(square: Address) -> Address:
+        """`mma` wants a B fragment's two words in neighbouring registers, and for keys this order puts them there."""
+        lane = thread_index() % WARP
+        return square + (lane // 16 * 8 + lane % 8) * pitch + lane // 8 % 2 * 16
+
+    @device_function
     def multiply_keys(queries: Address, keys: Address, scores: Array) -> None:
-        a = cuda.local.array((stacks, 4), uint32)
+        a = cuda.local.array((steps, stacks, 4), uint32)  # indexing it by step makes the compiler unroll that loop
         for stack in range(stacks):
             for eighth in range(KEYS // 8):
                 c = scores[stack, eighth]
                 c[0, 0] = c[0, 1] = c[1, 0] = c[1, 1] = ZERO
-        own_query, own_key = down_then_across(queries), down_then_across(keys)
-        for step in range(size // 16):
+        own_query, own_key = down_then_across(queries), across_then_down(keys)
+        for step in range(steps):
             for stack in range(stacks):
-                keep(load_matrices(own_query + stack * STACK * pitch + 32 * step), a[stack])
+                keep(load_matrices(own_query + stack * STACK * pitch + 32 * step), a[step, stack])
             for sixteen in range(KEYS // 16):
-                upper0, lower0, upper1, lower1 = load_matrices(own_key + 16 * sixteen * pitch + 32 * step)
+                upper0, upper1, lower0, lower1 = load_matrices(own_key + 16 * sixteen * pitch + 32 * step)
                 for stack in range(stacks):
-                    _accumulate(a[stack], upper0, upper1, scores[stack, 2 * sixteen])
-                    _accumulate(a[stack], lower0, lower1, scores[stack, 2 * sixteen + 1])
+                    _accumulate(a[step, stack], upper0, upper1, scores[stack, 2 * sixteen])
+                    _accumulate(a[step, stack], lower0, lower1, scores[stack, 2 * sixteen + 1])
 
     @device_function
-    def weigh(scores: Array, half: int, stats: Array, mixed: Array) -> None:
-        top = stats[0]
-        for eighth in range(KEYS // 8):
-            top = max(top, scores[eighth, half, 0], scores[eighth, half, 1])
-        top = quad_max(top)
-        shrink = fast_exp(stats[0] - top)
-        stats[0], stats[1] = top, stats[1] * shrink
-        for eighth in range(KEYS // 8):
-            for side in range(2):
-                scores[eighth, half, side] = fast_exp(scores[eighth, half, side] - top)
-                stats[1] += scores[eighth, half, side]
-        for eighth in range(size // 8):
-            for side in range(2):
-                mixed[eighth, half, side] *= shrink
+    def raise_tops(scores: Array, stats: Array, mixed: Array) -> None:
+        """Where a score beats the top, the sums so far shrink to match. After the first few tiles that is rare."""
+        tops, risen = cuda.local.array(2, float32), False
+        for half in range(2):
+            top = stats[half, 0]
+            for eighth in range(KEYS // 8):
+                top = larger(top, larger(scores[eighth, half, 0], scores[eighth, half, 1]))
+            tops[half] = top
+            risen |= top > stats[half, 0] + SLACK
+        if any_lane(risen):
+            for half in range(2):
+                top = quad_max(tops[half])
+                top = top if top > stats[half, 0] + SLACK else stats[half, 0]  # whatever the other queries did
+                shrink = fast_exp2(stats[half, 0] - top)
+                stats[half, 0], stats[half, 1] = top, stats[half, 1] * shrink
+                for eighth in range(size // 8):
+                    for side in range(2):
+                        mixed[eighth, half, side] *= shrink
 
     @device_function
     def softmax_step(scores: Array, stats: Array, mixed: Array) -> None:
-        """Scores become weights, and the sums so far shrink to match the new top."""
+        """Scores, which are in powers of 2, become weights."""
         for stack in range(stacks):
-            for half in range(2):
-                weigh(scores[stack], half, stats[stack, half], mixed[stack])
+            raise_tops(scores[stack], stats[stack], mixed[stack])
+        for stack in range(stacks):
+            for eighth in range(KEYS // 8):
+                for half in range(2):
+                    for side in range(2):
+                        weight = fast_exp2(scores[stack, eighth, half, side] - stats[stack, half, 0])
+                        scores[stack, eighth, half, side] = weight
+                        stats[stack, half, 1] += weight
 
     @device_function
     def multiply_values(weights: Array, values: Address, mixed: Array) -> None:
@@ -121,7 +149,7 @@ def product_code(size: int) -> ProductCode:
                 for word in range(4):
                     two = weights[stack, 2 * sixteen + word // 2, word % 2]
                     a[stack, word] = pack_halves(two[0], two[1])
-            for step in range(size // 16):
+            for step in range(steps):
                 left0, left1, right0, right1 = load_transposed(own_value + 16 * sixteen * pitch + 32 * step)
                 for stack in range(stacks):
                     _accumulate(a[stack], left0, left1, mixed[stack, 2 * step])

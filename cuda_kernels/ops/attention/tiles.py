@@ -12,7 +12,7 @@ The second product is values.T @ weights.T, since that takes the weights in the 
 """
 
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from cuda_kernels.dialect import (
     INFINITY,
@@ -50,7 +50,6 @@ QUERIES = 8  # for each warp
 LINE = 128  # bytes in a line of the L2 cache
 WIDEST = 256  # dimensions that a warp has registers for; a longer head is taken in slices
 
-Prefetch = Literal["not", "by lines", "in bulk"]
 Span = tuple[int, int]  # the first and the last, both included
 
 
@@ -89,20 +88,21 @@ def softmax_step(scores: tuple, scale: float, seen: Span, top: float, weights: A
 
 class TileCode(NamedTuple):
     absorb: DeviceFunction
+    prefetch_tile: DeviceFunction  # (problem, place)
     query_dim: DeviceFunction  # (member, index) -> the dimension of a lane's query element
     mixed_dim: DeviceFunction  # (quad, index) -> the dimension, within its slice, of a lane's output element
 
 
 @cache
-def tile_code(kv: str, size: int, once: bool, ahead: Prefetch) -> TileCode:
-    """`once`: no other warp will want these rows. `ahead`: how to prefetch the following tile."""
+def tile_code(kv: str, size: int, once: bool, ahead: bool, in_bulk: bool) -> TileCode:
+    """`once`: no other warp will want these rows. `ahead`: prefetch the following tile, `in_bulk` if the card can."""
     width = min(size, WIDEST)
     slices, steps = size // width, width // 16  # an mma takes 16 dimensions
     key_share, fetch_key, key_pair, key_dim = row_share(kv, size, width, 4, once)
     value_share, fetch_value, value_pair, value_dim = row_share(kv, size, width, 8, once)
     keys_shape, values_shape = (2, *key_share), (4, *value_share)
     row_bytes = size * FORMATS[kv].bits // 8
-    prefetches, in_bulk, quantised = ahead != "not", ahead == "in bulk", FORMATS[kv].quantised
+    quantised = FORMATS[kv].quantised
     prefetch_turns = ceil_div(TILE * row_bytes, WARP * LINE)
 
     @device_function
@@ -121,7 +121,7 @@ def tile_code(kv: str, size: int, once: bool, ahead: Prefetch) -> TileCode:
             fetch_value(codes, scales, row, first_dim, quad, values[index])
 
     @device_function
-    def prefetch_tile(rows: Stored, place: Place) -> None:
+    def prefetch_rows(rows: Stored, place: Place) -> None:
         (block, kv_head, first_row), (capacity, _, chunk, _), lane = place, rows.codes.shape, thread_index() % WARP
         if not 0 <= block < capacity:
             return
@@ -134,6 +134,11 @@ def tile_code(kv: str, size: int, once: bool, ahead: Prefetch) -> TileCode:
             prefetch_bytes(codes, length)
         if quantised:
             prefetch(address(rows.scales[block, kv_head, min(first_row + lane % TILE, chunk - 1)]))
+
+    @device_function
+    def prefetch_tile(problem: Problem, place: Place) -> None:
+        prefetch_rows(problem.keys, place)
+        prefetch_rows(problem.values, place)
 
     @device_function
     def add_scores(queries: Array, first_pair: int, keys: Array, scores: tuple) -> tuple:
@@ -186,12 +191,11 @@ def tile_code(kv: str, size: int, once: bool, ahead: Prefetch) -> TileCode:
             if part == slices - 1:  # before the keys are used, so that both are on their way at once
                 fetch_values(problem, tile, first_dim, values)
             issue_loads()
-            if prefetches and part == slices - 1:
-                prefetch_tile(problem.keys, following)
-                prefetch_tile(problem.values, following)
+            if ahead and part == slices - 1:
+                prefetch_tile(problem, following)
             scores = add_scores(queries, part * 2 * steps, keys, scores)
         top, shrink = softmax_step(scores, problem.scale, tile.seen, top, weights)
         add_values(weights, values, shrink, mixed)
         return top, total * shrink + (weights[0] + weights[1]) + (weights[2] + weights[3])
 
-    return TileCode(absorb, key_dim, value_dim)
+    return TileCode(absorb, prefetch_tile, key_dim, value_dim)

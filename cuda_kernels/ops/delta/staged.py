@@ -1,27 +1,39 @@
 """The delta rule with its inputs staged in shared memory, in one launch.
 
-Tokens must go one after another, so what counts is the wait within each. In `plain.py` that includes a trip to
-global memory for the key and the query. Here a thread block fetches 32 tokens' worth at once, and a lane holds two
-columns of the memory, which share each read.
+Tokens must go one after another, so what counts is the wait within each. In `plain.py` that is a trip to global
+memory and two sums over lanes, the second waiting for the first. Here a thread block fetches 32 tokens' worth at
+once, and both sums are taken of the old memory M, side by side:
+
+    correction = strength * (v - decay * k M)
+    q (decay * M + k correction) = decay * q M + (q . k) * correction
 """
 
 import math
-from typing import NamedTuple
 
 from cuda_kernels.dialect import (
     FLOATS,
-    ONE,
     ZERO,
+    Address,
     Kernel,
     block_index,
     cuda,
     device_function,
     float32,
+    int32,
     specialised,
     thread_index,
 )
 from cuda_kernels.ops.delta.inputs import Inputs, decay_and_strength, key_head_of, unit_gain
-from cuda_kernels.primitives import address, float_from_bits, in_shared, load_shared, shuffle_xor
+from cuda_kernels.primitives import (
+    address,
+    in_shared,
+    keep,
+    load_four,
+    load_two,
+    rounded_product,
+    shuffle_xor,
+    store_two,
+)
 from cuda_kernels.reductions import quad_sum
 from cuda_kernels.runtime import launch
 from refimpl.ops.types import Array
@@ -32,12 +44,6 @@ COLUMNS = 2 * TEAMS  # for each thread block
 OWN_VALUES = COLUMNS // TEAM  # that a lane stages for a token
 TOKENS = 32  # staged at once
 LARGEST_KEY = 128
-
-
-class Stage(NamedTuple):
-    directions: Array  # each token's key and query at length 1, one after another: [TOKENS * 2 * Dk]
-    values: Array  # [TOKENS, COLUMNS]
-    gates: Array  # [TOKENS, 2]: decay and strength
 
 
 def serves(inputs: Inputs) -> bool:
@@ -57,26 +63,29 @@ def row_of(index: int) -> int:
     return (index // 4 * TEAM + thread_index() % TEAM) * 4 + index % 4
 
 
+def _record_length(key_size: int) -> int:
+    """Floats staged for a token: its key, its query, the values, and then decay, strength, q . k and a gap."""
+    return 2 * key_size + COLUMNS + 4
+
+
 @specialised
 def make_kernel(key_size: int) -> Kernel:
-    share, query_gain = key_size // TEAM, float32(1 / math.sqrt(key_size))
+    share, query_gain, record_length = key_size // TEAM, float32(1 / math.sqrt(key_size)), _record_length(key_size)
+    values_at, gates_at = 2 * key_size, 2 * key_size + COLUMNS
 
     @device_function
-    def stage_direction(own: Array, gain: float, stage: Stage, number: int) -> None:
-        squares = ZERO
+    def own_dot(left: Array, right: Array) -> float:
+        total = ZERO
         for index in range(share):
-            squares += own[index] * own[index]
-        gain *= unit_gain(team_sum(squares))
-        for index in range(share):
-            stage.directions[number * key_size + index * TEAM + thread_index() % TEAM] = own[index] * gain
+            total += left[index] * right[index]
+        return total
 
     @device_function
-    def stage_token(inputs: Inputs, token: int, place: int, stage: Stage) -> None:
+    def stage_token(inputs: Inputs, token: int, stage: Array, record: int) -> None:
         """One team does this. All its loads come first, so that their waits overlap."""
         (part, head, _), member = block_index(), thread_index() % TEAM
         key, query = cuda.local.array(share, float32), cuda.local.array(share, float32)
-        values = cuda.local.array(OWN_VALUES, float32)
-        key_head = key_head_of(inputs, head)
+        values, key_head = cuda.local.array(OWN_VALUES, float32), key_head_of(inputs, head)
         for index in range(share):
             key[index] = inputs.k[token, key_head, index * TEAM + member]
             query[index] = inputs.q[token, key_head, index * TEAM + member]
@@ -84,63 +93,64 @@ def make_kernel(key_size: int) -> Kernel:
             values[index] = inputs.v[token, head, part * COLUMNS + index * TEAM + member]
         decay, strength = decay_and_strength(inputs, token, head)
 
-        stage_direction(key, ONE, stage, 2 * place)
-        stage_direction(query, query_gain, stage, 2 * place + 1)
+        sums = team_sum(own_dot(key, key)), team_sum(own_dot(query, query)), team_sum(own_dot(query, key))
+        gains = unit_gain(sums[0]), unit_gain(sums[1]) * query_gain
+        for index in range(share):
+            stage[record + index * TEAM + member] = key[index] * gains[0]
+            stage[record + key_size + index * TEAM + member] = query[index] * gains[1]
         for index in range(OWN_VALUES):
-            stage.values[place, index * TEAM + member] = values[index]
+            stage[record + values_at + index * TEAM + member] = values[index]
         if member == 0:
-            stage.gates[place, 0], stage.gates[place, 1] = decay, strength
+            gates = record + gates_at
+            stage[gates], stage[gates + 1], stage[gates + 2] = decay, strength, sums[2] * gains[0] * gains[1]
 
     @device_function
-    def load_direction(stage: Stage, number: int, own: Array) -> None:
-        for first in range(0, share, 4):
-            words = load_shared(in_shared(address(stage.directions)) + 4 * (number * key_size + row_of(first)))
-            for index in range(4):
-                own[first + index] = float_from_bits(words[index])
-
-    @device_function
-    def dot(left: Array, right: Array) -> float:
-        even = odd = ZERO  # two chains of additions, each half as long
-        for index in range(0, share, 2):
-            even += left[index] * right[index]
-            odd += left[index + 1] * right[index + 1]
-        return team_sum(even + odd)
-
-    @device_function
-    def advance(memory: Array, stage: Stage, place: int) -> tuple[float, float]:
+    def advance(memory: Array, record: Address) -> tuple[float, float]:
         """Take both columns through one token, and return what its query reads from each."""
         key, query = cuda.local.array(share, float32), cuda.local.array(share, float32)
-        load_direction(stage, 2 * place, key)
-        load_direction(stage, 2 * place + 1, query)
-        decay, strength, team = stage.gates[place, 0], stage.gates[place, 1], thread_index() // TEAM
-        recalled = dot(key, memory[0]), dot(key, memory[1])
+        for first in range(0, share, 4):
+            keep(load_four(record + 4 * row_of(first)), key[first:])
+            keep(load_four(record + 4 * (key_size + row_of(first))), query[first:])
+        decay, strength, overlap, _ = load_four(record + 4 * gates_at)
+        values = load_two(record + 4 * (values_at + 2 * (thread_index() // TEAM)))
+
+        sums = cuda.local.array((2, 2), float32)
         for side in range(2):
-            correction = strength * (stage.values[place, 2 * team + side] - decay * recalled[side])
+            sums[side, 0], sums[side, 1] = own_dot(key, memory[side]), own_dot(query, memory[side])
+        for step in range(3):  # four `team_sum`s, in step
+            for side in range(2):
+                sums[side, 0] += shuffle_xor(sums[side, 0], 1 << step)
+                sums[side, 1] += shuffle_xor(sums[side, 1], 1 << step)
+        for side in range(2):
+            correction = strength * (values[side] - decay * sums[side, 0])
+            sums[side, 1] = decay * sums[side, 1] + overlap * correction
             for index in range(share):
-                memory[side, index] = decay * memory[side, index] + key[index] * correction
-        return dot(query, memory[0]), dot(query, memory[1])
+                memory[side, index] = rounded_product(decay, memory[side, index]) + key[index] * correction
+        return sums[0, 1], sums[1, 1]
 
     @cuda.jit
     def staged_delta_rule_kernel(inputs: Inputs, new_state: Array, out: Array) -> None:
-        directions = cuda.shared.array(0, FLOATS)  # sized at launch, as that kind is aligned for wide loads
-        values = cuda.shared.array((TOKENS, COLUMNS), float32)
-        gates = cuda.shared.array((TOKENS, 2), float32)
-        stage = Stage(directions, values, gates)
+        stage = cuda.shared.array(0, FLOATS)  # sized at launch, as that kind is aligned for wide loads
         (part, head, _), (team, member) = block_index(), divmod(thread_index(), TEAM)
         column, memory = part * COLUMNS + 2 * team, cuda.local.array((2, share), float32)
         for index in range(share):
             for side in range(2):
                 memory[side, index] = inputs.state[head, row_of(index), column + side]
 
+        target = address(out) + head * out.strides[1] + 4 * column
         for first in range(0, len(out), TOKENS):
             count = min(TOKENS, len(out) - first)
-            for place in range(0, count, TEAMS):  # spare teams repeat the last token, as a warp shuffles as one
-                stage_token(inputs, first + min(place + team, count - 1), place + team, stage)
+            for turn in range(TOKENS // TEAMS):
+                place = turn * TEAMS + team
+                if turn * TEAMS < count:  # spare teams repeat the last token, as a warp shuffles as one
+                    stage_token(inputs, first + min(place, count - 1), stage, place * record_length)
             cuda.syncthreads()
-            for place in range(count):
-                left, right = advance(memory, stage, place)
-                if member < 2:
-                    out[first + place, head, column + member] = right if member else left
+            record = in_shared(address(stage))
+            for _ in range(int32(count)):
+                left, right = advance(memory, record)
+                if member == 0:
+                    store_two(target, left, right)
+                record, target = record + 4 * record_length, target + out.strides[0]
             cuda.syncthreads()
 
         for index in range(share):
@@ -152,5 +162,5 @@ def make_kernel(key_size: int) -> Kernel:
 
 def run(inputs: Inputs, new_state: Array, out: Array) -> None:
     heads, key_size, value_size = new_state.shape
-    grid, shared_bytes = (value_size // COLUMNS, heads), 4 * TOKENS * 2 * key_size
+    grid, shared_bytes = (value_size // COLUMNS, heads), 4 * TOKENS * _record_length(key_size)
     launch(make_kernel(key_size), grid, THREADS, inputs, new_state, out, shared_bytes=shared_bytes)

@@ -1,0 +1,18 @@
+"""Every case on the GPU, for NVIDIA's compute-sanitizer to watch. `make sanitize` runs it.
+
+Each array gets an allocation of its own, of just its size, so that a step past its end is seen.
+A regular expression as the argument chooses cases by name.
+"""
+
+import re
+import sys
+
+import cupy
+from kernel_cases import CASES
+from kernel_harness import check_case, on_gpu
+
+cupy.cuda.set_allocator(None)
+chosen = [name for name in CASES if re.search(sys.argv[1] if sys.argv[1:] else "", name)]
+for name in chosen:
+    check_case(on_gpu, name)
+print(f"{len(chosen)} cases match NumPy")
