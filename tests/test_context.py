@@ -28,6 +28,7 @@ SMALL = {"pool": 24, "chunk": 4, "sinks": 1, "tail": 2, "tau": 5, "max_ctx": 256
         ({"tail": 0}, "tail must be"),
         ({"chunk": 0}, "chunk must be"),
         ({"batch": 0}, "batch must be"),
+        ({"batch": 10**20, "pool": None}, "batch must be at most"),
         ({"kv": "q3"}, "unknown KV format"),
         ({"policy": "newest"}, "unknown policy"),
         ({"policy": Arbitrary}, "scores"),

@@ -7,6 +7,7 @@ from refimpl.ops.formats import KVFormat, kv_format
 from refimpl.paging.page_table import smallest_pool
 
 LOOKAHEAD = 32  # tokens: enough for a short question and the chat template after it
+WIDEST_BATCH = 32_768  # positions; a GPU's grid has room for no more, and nothing is gained long before that
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Settings:
         least |= {name: 0 for name in ("pool", "placement_seed") if getattr(self, name) is not None}
         for name, bound in least.items():
             object.__setattr__(self, name, whole_number(name, getattr(self, name), bound))
+        if self.batch > 1 and self.width > WIDEST_BATCH:
+            raise KVFlashError(f"batch must be at most {WIDEST_BATCH:,} positions, and {self.batch:,} chunks are more")
         if self.pool is None:
             return
         smallest = smallest_pool(self.sinks, self.tail) * self.chunk

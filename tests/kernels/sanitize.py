@@ -14,5 +14,6 @@ from kernel_harness import check_case, on_gpu
 cupy.cuda.set_allocator(None)
 chosen = [name for name in CASES if re.search(sys.argv[1] if sys.argv[1:] else "", name)]
 for name in chosen:
+    print(name, flush=True)
     check_case(on_gpu, name)
 print(f"{len(chosen)} cases match NumPy")
