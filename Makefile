@@ -20,8 +20,9 @@ CUDA ?= cu13
 test-gpu: .venv/installed-test .venv/installed-$(CUDA)
 	$(BIN)/pytest -n 4 -m gpu
 
-# Needs compute-sanitizer, from the CUDA toolkit.
-SANITIZER := compute-sanitizer --error-exitcode 1 --tool
+# Needs compute-sanitizer, from the CUDA toolkit. Left out: cuda.bindings asking the driver for functions that it
+# lacks, and the insides of cuBLAS, where racecheck reports hazards.
+SANITIZER := compute-sanitizer --error-exitcode 1 --report-api-errors no --kernel-name-exclude kns=nvjet --tool
 sanitize: .venv/installed-test .venv/installed-$(CUDA)
 	$(SANITIZER) memcheck $(BIN)/python tests/kernels/sanitize.py
 	$(SANITIZER) racecheck $(BIN)/python tests/kernels/sanitize.py

@@ -65,7 +65,7 @@ class Mark(NamedTuple):
     length: int
     resident: list[int]
     scores: dict[int, float]
-    logits: Array | None
+    logits: np.ndarray | None
     buffers: dict[str, np.ndarray]
 
 
@@ -141,6 +141,7 @@ class Sequence:
             if rows is not None:
                 rows += [*self._logits_of(hidden[:-1]), self.device.download(logits)]
             with uninterrupted():
+                self.pager.end_batch()
                 self.cache.recurrent.commit()
                 self.tokens += ids
                 self.logits = logits
@@ -177,7 +178,8 @@ class Sequence:
         self._settle()
         buffers = self.cache.fixed_buffers()
         copies = {name: self.device.download(buffers[name]) for name in (buffers if far else ["recurrent"])}
-        return Mark(len(self.tokens), self.table.resident(), self.table.scores, self.logits, copies)
+        logits = None if self.logits is None else self.device.download(self.logits)
+        return Mark(len(self.tokens), self.table.resident(), self.table.scores, logits, copies)
 
     def rewind(self, mark: Mark) -> None:
         """Take back everything since the mark. Marks made after it are void."""
@@ -186,7 +188,7 @@ class Sequence:
             self._write_buffers(mark.buffers)
             del self.tokens[mark.length :]
             self._verifier.forget()
-            self.logits = mark.logits
+            self.logits = None if mark.logits is None else self.device.upload(mark.logits)
 
     @contextmanager
     def tentatively(self) -> Iterator[None]:
@@ -230,9 +232,9 @@ class Sequence:
             cure = "the pool or the batch" if self.settings.batch > 1 else "the pool"
             raise KVFlashError(f"the {self.device.description} ran out of memory; lower {cure}") from error
         finally:
-            with uninterrupted():
-                self.pager.end_batch()
-                if self.table.length > len(self.tokens):
+            if self.table.length > len(self.tokens):
+                with uninterrupted():
+                    self.pager.end_batch()
                     resident = self.table.resident() if resident is None else resident
                     self.pager.rewind(length, resident, self.table.scores)
                     for buffer, copy in kept:

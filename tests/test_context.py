@@ -180,6 +180,18 @@ def test_a_failed_wide_batch_gives_back_the_chunk_that_it_began_in_and_the_recen
     assert context.stats.reselects == 1 and ledger(context) == ledger(twin)
 
 
+def test_ctrl_c_as_a_wide_batch_ends_loses_no_chunk(monkeypatch):
+    """The batch evicts chunks that it wrote itself, so they go to the host only at its end."""
+    model, settings = tiny_model("llama"), SMALL | {"batch": 10}
+    context, twin = Context(model, **settings), Context(model, **settings)
+    twin.feed(random_ids(40))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(context.sequence.cache.recurrent, "commit", lambda: signal.raise_signal(signal.SIGINT))
+        context.feed(random_ids(40))
+    assert context.sequence.pager.host.held == {1, 2, 3, 4}
+    assert_same_bits(play(context, [Generate(9)]), play(twin, [Generate(9)]))
+
+
 def test_ctrl_c_waits_until_the_chunks_have_moved(monkeypatch):
     model = tiny_model("llama")
     context, twin, copy_out = Context(model, **SMALL), Context(model, **SMALL), model.device.copy_out

@@ -28,6 +28,7 @@ def test_it_really_grows_pages_and_rescores(device, tmp_path, capsys):
         (["--lengths", "1000", "1100"], "apart"),
         (["--lengths", "1000000"], "limit"),
         (["--pool", "100"], "too small"),
+        (["--pool", "1048576"], "lower --pool"),
         (["--policies", "newest"], "unknown policy"),
         (["--batch", "0"], "batch must be"),
         (["--out", f"{MODEL}/config.json"], "cannot use"),

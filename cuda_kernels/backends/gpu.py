@@ -92,7 +92,9 @@ class Gpu:
     def run(self, kernel: Kernel, grid: tuple[int, ...], threads: int, shared_bytes: int, arguments: tuple) -> None:
         _checked(driver.cuCtxSetCurrent(self._context))  # a new thread has none
         function = _load(Variant(kernel, tuple(map(kind_of, arguments)), threads, self.capability), shared_bytes)
-        config = _configuration(grid, threads, shared_bytes, cupy.cuda.get_current_stream().ptr, self.starts_early)
+        stream = cupy.cuda.get_current_stream()
+        early = self.starts_early and stream.is_capturing()  # prefill's long kernels lose 3% by it
+        config = _configuration(grid, threads, shared_bytes, stream.ptr, early)
         parameters = np.array(_flatten(arguments), np.int64)
         addresses = parameters.ctypes.data + 8 * np.arange(len(parameters))
         _checked(driver.cuLaunchKernelEx(config, function, addresses.ctypes.data, 0))

@@ -93,6 +93,10 @@ def run(args: argparse.Namespace) -> None:
     for previous, length in pairwise([0, *lengths]):
         if length - previous < (needed := 2 * settings.width + _decoded_at(turns, length, args.new_tokens)):
             raise KVFlashError(f"--lengths must lie at least {needed:,} apart, for a whole batch and the decoding")
+    if args.pool + settings.width + _decoded_at(turns, args.pool, 1) > outline.max_ctx:
+        raise KVFlashError(
+            f"the model reads {outline.max_ctx:,} tokens at most, which leaves no room to page; lower --pool"
+        )
     folder = output_folder(args.out)
 
     model = load_model(args.model, args.device, random_weights=True)

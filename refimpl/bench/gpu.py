@@ -11,6 +11,7 @@ from refimpl.device import Device
 from refimpl.errors import KVFlashError
 
 SAMPLES, ROUNDS = 15, 5
+LONG = 10_000  # microseconds; a call that takes longer is timed just once
 PROBE_BYTES = 1 << 30  # far more than the L2 cache holds
 
 
@@ -23,20 +24,29 @@ def torch_with_cuda() -> Any:
     raise KVFlashError("this benchmark needs PyTorch with CUDA; install kvflash[peers]")
 
 
-def microseconds(work: Callable[[], object], samples: int = SAMPLES, rounds: int = ROUNDS) -> float:
+def microseconds(work: Callable[[], object]) -> float:
     """The median time of one call. PyTorch and CuPy share the default stream."""
+    work()
+    once = _sample(work, rounds=1)
+    if once > LONG:
+        return once
+    samples = []
+    for _ in range(SAMPLES):
+        work()  # keeps the GPU busy while the timed calls are queued
+        samples.append(_sample(work, ROUNDS))
+    return statistics.median(samples)
+
+
+def _sample(work: Callable[[], object], rounds: int) -> float:
     import cupy
 
-    start, stop, times = cupy.cuda.Event(), cupy.cuda.Event(), []
-    for _ in range(samples):
-        work()  # keeps the GPU busy while the timed calls are queued
-        start.record()
-        for _ in range(rounds):
-            work()
-        stop.record()
-        stop.synchronize()
-        times.append(1000 * cupy.cuda.get_elapsed_time(start, stop) / rounds)
-    return statistics.median(times)
+    start, stop = cupy.cuda.Event(), cupy.cuda.Event()
+    start.record()
+    for _ in range(rounds):
+        work()
+    stop.record()
+    stop.synchronize()
+    return 1000 * cupy.cuda.get_elapsed_time(start, stop) / rounds
 
 
 def torch_microseconds(work: Callable[[], object]) -> float:
@@ -59,7 +69,7 @@ def memory_rate(device: Device) -> float:
 def host_copy_rate(device: Device) -> float:
     """Bytes a second that one large copy brings from pinned memory."""
     source, target = device.host_memory(PROBE_BYTES // 4), device.zeros((PROBE_BYTES // 4,), np.uint8)
-    time = microseconds(lambda: target.data.copy_from_host_async(source.ctypes.data, source.nbytes), 3, 2)
+    time = microseconds(lambda: target.data.copy_from_host_async(source.ctypes.data, source.nbytes))
     return source.nbytes * 1e6 / time
 
 

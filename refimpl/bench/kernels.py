@@ -76,7 +76,7 @@ def _climb(device: Device, task: Task, rate: float) -> dict[str, Any]:
 
 
 def _time(device: Device, task: Task, rung: Callable[..., Any]) -> float:
-    once = microseconds(device.replayable(lambda: task.calls[0](rung)), samples=3, rounds=1)
+    once = microseconds(device.replayable(lambda: task.calls[0](rung)))
     if once > SLOW:
         return once
     return microseconds(device.replayable(lambda: [call(rung) for call in task.calls])) / len(task.calls)

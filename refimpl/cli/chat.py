@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 def _settled_by_a_snapshot(args: argparse.Namespace) -> str:
     parser = argparse.ArgumentParser()
     add_engine_arguments(parser)
-    names = "pool", "max_pool", "kv", "tau", "max_ctx", "system", "pin_system", "tree", "gate"
+    names = "pool", "max_pool", "kv", "tau", "max_ctx", "batch", "system", "pin_system", "tree", "gate"
     return ", ".join(f"--{name.replace('_', '-')}" for name in names if getattr(args, name) != parser.get_default(name))
 
 

@@ -17,11 +17,13 @@ def with_room(rows: np.ndarray, evidence: Evidence, shape: tuple[int, ...]) -> n
 
     The memory is of the kind that the device copies quickly. That is slow to get, so it is doubled each time.
     """
+    if rows.shape[1:] != shape:  # there are none yet, or they were another context's
+        rows = np.empty((0, *shape), np.float32)
     if len(rows) >= evidence.chunks:
         return rows
     count = min(2 * evidence.chunks, evidence.settings.chunks_in(evidence.settings.max_ctx))
     longer = evidence.device.host_memory(4 * count * math.prod(shape)).view(np.float32).reshape(count, *shape)
-    longer[: len(rows)], longer[len(rows) :] = rows.reshape(-1, *shape), 0
+    longer[: len(rows)], longer[len(rows) :] = rows, 0
     return longer
 
 

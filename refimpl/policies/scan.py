@@ -13,10 +13,7 @@ RUN_ON = 0.9  # an answer often runs into the next chunk, which therefore inheri
 
 class Scan(Policy):
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._scratch = np.empty(0, np.float32)  # kept only because such memory is slow to get
+        self._scratch = np.empty(0, np.float32)  # no state: it is kept only because such memory is slow to get
 
     def interval(self, length: int) -> int:
         return length // 1024  # a scan reads every key, so its cost per token stays flat only if it gets rarer

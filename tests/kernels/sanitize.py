@@ -1,7 +1,7 @@
-"""Every case on the GPU, for NVIDIA's compute-sanitizer to watch. `make sanitize` runs it.
+"""The cases on the GPU, for NVIDIA's compute-sanitizer to watch. `make sanitize` runs it.
 
 Each array gets an allocation of its own, of just its size, so that a step past its end is seen.
-A regular expression as the argument chooses cases by name.
+A regular expression as the argument chooses cases by name. The default leaves out the real sizes, which take long.
 """
 
 import re
@@ -12,7 +12,7 @@ from kernel_cases import CASES
 from kernel_harness import check_case, on_gpu
 
 cupy.cuda.set_allocator(None)
-chosen = [name for name in CASES if re.search(sys.argv[1] if sys.argv[1:] else "", name)]
+chosen = [name for name in CASES if re.search(sys.argv[1] if sys.argv[1:] else "^(?!.*real)", name)]
 for name in chosen:
     print(name, flush=True)
     check_case(on_gpu, name)

@@ -4,7 +4,9 @@ import math
 from typing import NamedTuple
 
 from cuda_kernels.dialect import (
+    INFINITY,
     LOWEST,
+    WARP,
     ZERO,
     Kernel,
     block_index,
@@ -15,7 +17,8 @@ from cuda_kernels.dialect import (
     thread_index,
 )
 from cuda_kernels.ops.attention.problem import Problem
-from cuda_kernels.primitives import fast_exp
+from cuda_kernels.primitives import fast_exp, shuffle
+from cuda_kernels.reductions import warp_max
 from cuda_kernels.runtime import ceil_div, empty, launch, threads_for
 from refimpl.ops.types import Array
 
@@ -49,24 +52,29 @@ def log_mass_of(top: float, total: float) -> float:
 
 @specialised
 def make_combine_kernel(splits: int, size: int) -> Kernel:
+    turns = ceil_div(splits, WARP)
+
     @cuda.jit
     def combine_kernel(mixed: Array, log_mass: Array, out: Array) -> None:
         """A thread for each output. mixed is [T, H, splits * D], so that its loads lie at constant distances."""
-        token, head, part = block_index()
-        dim = part * cuda.blockDim.x + thread_index()
-        if dim >= size:
-            return
-        logs, values = cuda.local.array(splits, float32), cuda.local.array(splits, float32)
-        top = LOWEST
+        (token, head, part), lane = block_index(), thread_index() % WARP
+        dim = part * (cuda.blockDim.x & 2047) + thread_index()
+        weights, values = cuda.local.array(turns, float32), cuda.local.array(splits, float32)
         for split in range(splits):  # all the loads come first, so that their waits overlap
-            logs[split], values[split] = log_mass[token, head, split], mixed[token, head, split * size + dim]
-            top = max(top, logs[split])
-        total = weighted = ZERO
+            values[split] = mixed[token, head, split * size + min(dim, size - 1)]
+        top, total, weighted = LOWEST, ZERO, ZERO
+        for turn in range(turns):  # a lane works out one split's weight, for all of its warp
+            weights[turn] = log_mass[token, head, turn * WARP + lane] if turn * WARP + lane < splits else -INFINITY
+            top = max(top, weights[turn])
+        top = warp_max(top)
+        for turn in range(turns):
+            weights[turn] = fast_exp(weights[turn] - top)
         for split in range(splits):
-            weight = fast_exp(logs[split] - top)
+            weight = shuffle(weights[split // WARP], split % WARP)
             total += weight
             weighted += weight * values[split]
-        out[token, head, dim] = weighted / total
+        if dim < size:
+            out[token, head, dim] = weighted / total
 
     return combine_kernel
 
