@@ -77,8 +77,6 @@ def compile_ptx(variant: Variant) -> str:
         ptx, _ = cuda.compile_ptx(function, signature, cc=variant.capability, launch_bounds=bounds)
     (mangled,) = re.findall(r"\.entry (\w+)", ptx)
     ptx = re.sub(rf"\b{mangled}", function.__name__, ptx)
-    if most := getattr(variant.kernel, "most_registers", None):  # of each thread, in place of those bounds
-        ptx = re.sub(r"\.maxntid[^{]*", f".maxnreg {most}\n", ptx)
     return _starting_early(ptx) if variant.capability >= EARLY_START else ptx
 
 

@@ -53,7 +53,7 @@ def _padded(width: int) -> int:
 
 
 @specialised
-def make_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: int, hopper: bool, cap: int) -> Kernel:
+def make_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: int, hopper: bool) -> Kernel:
     ahead = kv != "f16" or teams > 1  # only in float16 decoding do the warps' own loads keep the memory busy
     absorb, prefetch_tile, query_dim, mixed_dim = tile_code(kv, size, teams == 1, ahead, in_bulk=hopper)
     width, mates, tiles_per_chunk = min(size, WIDEST), warps // teams, ceil_div(chunk, TILE)
@@ -170,11 +170,7 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: i
             if query < QUERIES and first_query + query < len(problem.q) * group:
                 merge(problem, sums, stats, team, query, partials)
 
-    tensor_cores_kernel.most_registers = cap
     return tensor_cores_kernel
-
-
-CAP = 0
 
 
 def run(problem: Problem, kv: str) -> Array:
@@ -188,16 +184,7 @@ def run(problem: Problem, kv: str) -> Array:
     splits = split_count(backend().multiprocessors, math.prod(grid), MOST_SPLITS)
 
     partials = empty_partials(problem, splits)
-    kernel = make_kernel(
-        kv,
-        size,
-        chunk,
-        group,
-        teams,
-        WARPS,
-        backend().capability >= (9, 0),
-        CAP if (kv, size, teams) == ("f16", 256, 1) else 0,
-    )
+    kernel = make_kernel(kv, size, chunk, group, teams, WARPS, backend().capability >= (9, 0))
     shared_bytes = 4 * WARPS * QUERIES * _padded(width)
     launch(kernel, (*grid, splits), WARPS * WARP, problem, partials, shared_bytes=shared_bytes)
     return combine(partials)
