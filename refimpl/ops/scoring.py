@@ -44,11 +44,12 @@ def scan_chunks(q: np.ndarray, keys: Rows, starts: np.ndarray, frequencies: np.n
     unspread = hadamard(identity) if stored.quantised else identity
 
     log_mass = np.empty((chunks, heads, recent), np.float32)
+    scores = np.empty((chunk, kv_heads, grouped.shape[2]), np.float32)  # keys first: NumPy is quickest over that axis
     for index in range(chunks):
         turn_back = rope(unspread[None], -starts[index : index + 1], frequencies)[0]
         k = stored.decode(keys.codes[index], keys.scales[index]).reshape(-1, size) @ turn_back
-        scores = k.reshape(kv_heads, chunk, size) @ grouped  # [G, C, H / G * W]
-        log_mass[index] = _log_sum_exp(scores, axis=1).reshape(heads, recent)
+        np.matmul(k.reshape(kv_heads, chunk, size), grouped, out=scores.swapaxes(0, 1))
+        log_mass[index] = _log_sum_exp(scores, axis=0).reshape(heads, recent)
     return log_mass.swapaxes(1, 2)
 
 

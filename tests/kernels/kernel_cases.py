@@ -156,7 +156,7 @@ for kv in KV:
     add("scan_chunks", kv, scan, FLOAT32, quick_if(kv == "q4_0"), **small)
     real = {"kv": kv, "recent": 32, "heads": (24, 4, 256), "chunks": 16, "chunk": 64, "pairs": 32}
     add("scan_chunks", f"{kv}-real", scan, FLOAT32 if kv == "f32" else HALF, LARGE, **real)
-for kv, heads, tier in [("q8_0", (3, 1, 64), QUICK), ("f16", (2, 2, 128), SLOW), ("q4_0", (16, 2, 512), LARGE)]:
+for kv, heads, tier in [("q8_0", (3, 1, 64), QUICK), ("f16", (2, 2, 128), SLOW), ("q4_0", (2, 1, 512), SLOW)]:
     add("scan_chunks", f"{kv}-halves", scan, HALF, tier, kv=kv, recent=7, heads=heads, chunks=2, chunk=11, pairs=20)
 add("set_rows", "odd", set_rows, SAME_BYTES, kv="f16", tokens=5, kv_heads=3, chunk=1, size=7)
 add("scan_chunks", "ragged", scan, FLOAT32, SLOW, kv="f32", recent=11, heads=(3, 1, 40), chunks=1, chunk=70, pairs=20)

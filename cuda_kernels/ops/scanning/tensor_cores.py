@@ -50,7 +50,7 @@ def _log_mass(running: tuple[float, float]) -> float:
 @specialised
 def make_kernel(size: int, group: int) -> Kernel:
     shape, fetch, pair, dim_of = row_share("f16", size, size, 4, once=False)
-    own_pairs = size // 8
+    own_pairs, (runs, words_in_a_run) = size // 8, shape
 
     @device_function
     def own_query(half: int) -> tuple[int, int]:
@@ -58,6 +58,16 @@ def make_kernel(size: int, group: int) -> Kernel:
         first = (block_index()[0] * WARPS + thread_index() // WARP) * QUERIES
         token, within = divmod(first + 8 * half + quad_and_member()[0], group)
         return token, block_index()[1] * group + within
+
+    @device_function
+    def load_query(q: Array, half: int, pairs: Array) -> None:
+        (token, head), (_, member) = own_query(half), quad_and_member()
+        query = q[min(token, len(q) - 1), head]
+        for run in range(runs):  # two short loops, as the compiler would not unroll one of 64
+            for word in range(words_in_a_run):
+                index = run * words_in_a_run + word
+                dim = dim_of(member, 2 * index)
+                pairs[index] = pack_halves(query[dim], query[dim + 1])
 
     @device_function
     def scan_chunk(queries: Array, keys: Array, scale: float) -> tuple[float, float]:
@@ -83,12 +93,8 @@ def make_kernel(size: int, group: int) -> Kernel:
         if (tile * WARPS + thread_index() // WARP) * QUERIES >= len(q) * group:
             return
         queries = cuda.local.array((2, own_pairs), uint32)
-        for half in range(2):
-            token, head = own_query(half)
-            query = q[min(token, len(q) - 1), head]
-            for index in range(own_pairs):
-                dim = dim_of(member, 2 * index)
-                queries[half, index] = pack_halves(query[dim], query[dim + 1])
+        load_query(q, 0, queries[0])
+        load_query(q, 1, queries[1])
         for number in range(part * CHUNKS, min((part + 1) * CHUNKS, len(k))):
             upper, lower = scan_chunk(queries, k[number, kv_head], scale)
             token, head = own_query(member)
