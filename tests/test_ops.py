@@ -115,7 +115,7 @@ def test_reported_bytes_are_the_real_ones(kv, mebibytes):
         ("auto", {"scoring": False}, 16384, "/ 2"),
         ("auto", {"max_pool": 2048}, 2048, "capped"),
         ("auto", {"free_bytes": 80 << 30}, 16384, "capped"),
-        ("auto", {"free_bytes": (1024 + 100 + 512) << 20}, 4096, "65,536 bytes per token = 4,096"),
+        ("auto", {"free_bytes": (1024 + 44 + 512) << 20}, 4096, "65,536 bytes per token = 4,096"),
     ],
 )
 def test_pool_requests(request_, options, slots, words):

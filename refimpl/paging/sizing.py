@@ -46,7 +46,7 @@ def footprint(layout: Sequence[LayerMemory], settings: Settings) -> Footprint:
         per_token=2 * keys_per_token,
         rings=sum(_ring_bytes(memory, settings) for memory in layout if isinstance(memory, Sliding)),
         recurrent=sum(2 * 4 * state_size(memory) for memory in layout if isinstance(memory, Recurrent)),
-        scoring=queries + 2 * batch_chunks(chunk_keys) * chunk_keys,
+        scoring=queries + 2 * batch_chunks(chunk_keys, settings) * chunk_keys,
         spare=2 * settings.spare * chunk_keys,
     )
 

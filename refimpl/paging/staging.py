@@ -9,8 +9,10 @@ from refimpl.layout import Heads
 from refimpl.ops.types import Array, Rows
 from refimpl.paging.pager import Pager
 from refimpl.paging.pool import Pool
+from refimpl.paging.settings import Settings
 
-BATCH_BYTES = 32 << 20  # copying this much takes longer than launching the work on it
+BATCH_BYTES = 32 << 20  # to a GPU, copying this much takes longer than launching the work on it
+NARROW_BATCH_BYTES = 4 << 20  # whoever prefills a chunk at a time has no launches to hide, or little memory
 BATCH_CHUNKS = 32  # at most, so that a tiny model takes little
 
 
@@ -20,9 +22,10 @@ class Staged(NamedTuple):
     keys: Rows  # as they are stored, with the layers' heads side by side: [N, L * G, C, ...]
 
 
-def batch_chunks(key_bytes: int) -> int:
+def batch_chunks(key_bytes: int, settings: Settings) -> int:
     """How many chunks, with keys of this size each, a policy sees at a time."""
-    return max(1, min(BATCH_CHUNKS, BATCH_BYTES // key_bytes))
+    room = NARROW_BATCH_BYTES if settings.batch == 1 else BATCH_BYTES
+    return max(1, min(BATCH_CHUNKS, room // key_bytes))
 
 
 class Staging:
@@ -30,7 +33,7 @@ class Staging:
 
     def __init__(self, pager: Pager, heads: Heads) -> None:
         self._pager, self._device, settings = pager, pager.device, pager.settings
-        self._size, layers = batch_chunks(pager.pool.key_bytes), len(pager.pool.keys)
+        self._size, layers = batch_chunks(pager.pool.key_bytes, settings), len(pager.pool.keys)
         self.halves = [
             Pool(self._device, self._size, layers, heads, settings.chunk, settings.format, keys_only=True)
             for _ in range(2)
