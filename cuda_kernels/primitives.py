@@ -52,8 +52,8 @@ prefetch_bytes = instruction(  # the same for any multiple of 16 bytes; sm_90 an
     "cp.async.bulk.prefetch.L2.global [$0], $1;", "lr ->", lambda at, size: (at + (size - 16)).read(16), pure=False
 )
 
-# From sm_90 on, a kernel in a graph starts while the one before it still runs, and must not touch memory until it has called
-# this. Most leave it to `backends/compiler.py`, which makes it their first instruction.
+# From sm_90 on, a kernel in a graph starts while the one before it still runs, and must not touch memory until it has
+# called this. Most leave it to `backends/compiler.py`, which makes it their first instruction.
 await_earlier_kernels = instruction("griddepcontrol.wait;", "->", lambda: None, pure=False)
 
 in_shared = instruction("cvta.to.shared.u64 $0, $1;", "l -> l", lambda at: at)  # for the instructions that say "shared"

@@ -132,7 +132,7 @@ def test_the_cache_key_follows_everything_that_changes_the_code(tmp_path, monkey
     monkeypatch.setattr(compiler, "_tool_versions", lambda: "1")
     monkeypatch.setattr(compiler, "_sources_digest", compiler._sources_digest.__wrapped__)
 
-    changes = [{}, {"kernel": make_gate_kernel("gelu")}, {"kinds": ()}, {"threads": 32}, {"capability": HOPPER}]
+    changes = [{}, {"kernel": make_gate_kernel("gelu")}, {"kinds": ()}, {"threads": 64}, {"capability": HOPPER}]
     keys = [compiler.cache_key(variant._replace(**change)) for change in changes]
     assert compiler.cache_key(variant) == keys[0]
     (tmp_path / "helper.py").write_text("ONE = 2")

@@ -96,7 +96,8 @@ def test_plan_reports_a_gpu_that_is_too_small(plan, large_mixture):
 def test_generate_refuses_what_cannot_fit_before_loading(large_mixture, monkeypatch, capsys):
     monkeypatch.setattr(CpuDevice, "free_memory", lambda self: 5 << 30)
     monkeypatch.setattr("refimpl.cli.engine.tokenizer_of", lambda source: tiny_model("llama").tokenizer)
-    assert main(["generate", str(large_mixture), "--prompt", "Hi", "--device", "cpu", "--pool", "full"]) == 2
+    flags = ["--prompt", "Hi", "--device", "cpu", "--pool", "full", "--kv", "f32"]
+    assert main(["generate", str(large_mixture), *flags]) == 2
     assert "does not fit the GPU: 4.5 GiB of weights + 2.0 GiB of KV" in capsys.readouterr().err
 
 

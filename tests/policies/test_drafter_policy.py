@@ -109,10 +109,11 @@ def test_bound(llama, hybrid, monkeypatch):
         monkeypatch.setattr(hybrid.device, name, metered(name, getattr(hybrid.device, name)))
     context = drafted(llama, hybrid)
     context.feed(random_ids(100), lookahead=True)
+    context.feed(random_ids(9, 2), lookahead=True)  # the drafter's first rewind, which uploads its logits
     assert largest.pop("zeros")
     short = dict(largest)
     context.feed(random_ids(300, 1), lookahead=True)
-    assert largest == short and context.stats.reselects == 2
+    assert largest == short and context.stats.reselects == 3
     assert context._policy.inner._reader.sequence.settings.pool == context.settings.pool
 
 
