@@ -77,6 +77,8 @@ def compile_ptx(variant: Variant) -> str:
         ptx, _ = cuda.compile_ptx(function, signature, cc=variant.capability, launch_bounds=bounds)
     (mangled,) = re.findall(r"\.entry (\w+)", ptx)
     ptx = re.sub(rf"\b{mangled}", function.__name__, ptx)
+    if registers := getattr(variant.kernel, "most_registers", None):  # PTX takes this or the bounds, not both
+        ptx = re.sub(r"\.maxntid .*\n\.minnctapersm .*", f".maxnreg {registers}", ptx)
     return _starting_early(ptx) if variant.capability >= EARLY_START else ptx
 
 

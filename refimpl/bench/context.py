@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -113,8 +114,9 @@ def run(args: argparse.Namespace) -> None:
         figures["pinning_overhead"] = gpu.pinning_overhead(model.device)
         gpu.release_cached_memory(model.device)
     _warm_up(model, args)
-    figures["pool"] = _grow(model, args, lengths, args.pool, turns)
-    figures["full"] = [] if args.no_full else _grow(model, args, lengths, None, TakingTurns(["lru"]))
+    grow = partial(_grow, model, survey.loaded_bytes(), args, lengths)
+    figures["pool"] = grow(args.pool, turns)
+    figures["full"] = [] if args.no_full else grow(None, TakingTurns(["lru"]))
     save(folder, "context", figures)
     print(json.dumps(figures) if args.json else _report(figures))
 
@@ -148,7 +150,7 @@ def _warm_up(model: Model, args: argparse.Namespace) -> None:
 
 
 def _grow(
-    model: Model, args: argparse.Namespace, lengths: list[int], pool: int | None, turns: TakingTurns
+    model: Model, weight_bytes: int, args: argparse.Namespace, lengths: list[int], pool: int | None, turns: TakingTurns
 ) -> list[Any]:
     """One text, really read from its start, with a pause for decoding at each length."""
     on_gpu, points = args.device == "cuda", []
@@ -163,7 +165,7 @@ def _grow(
             turns.turn = name
             decoding[name] = _decode(context, turns.tokens_for(name, length, args.new_tokens))
         allocated = context.stats.pool_bytes + footprint(model.layout, context.settings).fixed
-        held = gpu.used_memory() - survey_model(args.model)[1].loaded_bytes() if on_gpu else allocated
+        held = gpu.used_memory() - weight_bytes if on_gpu else allocated
         if pool is None:  # it is made for the longest text, and a shorter one would not need all that
             held -= context.stats.pool_bytes - context.stats.resident_bytes
         points.append(asdict(Point(length, prefill, decoding, held, context.stats.host_bytes)))

@@ -125,6 +125,11 @@ def test_which_kernel_attends(name, capability, kernel):
     assert launches_of(name, capability)[0].kernel.py_func.__name__ == kernel
 
 
+@pytest.mark.slow
+def test_float16_decoding_leaves_registers_for_combine():
+    assert ".maxnreg 224" in compile_once(launches_of("attend-f16-24-4-256-real-decode", HOPPER)[0])
+
+
 def test_the_cache_key_follows_everything_that_changes_the_code(tmp_path, monkeypatch):
     (variant,) = launches_of("gate-silu", AMPERE)
     (tmp_path / "helper.py").write_text("ONE = 1")

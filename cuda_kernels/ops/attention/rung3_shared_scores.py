@@ -54,10 +54,7 @@ def make_absorb(kv: str, scoring: Callable[[str], DeviceFunction]) -> DeviceFunc
     return absorb
 
 
-@specialised
-def make_kernel(kv: str) -> Kernel:
-    absorb = make_absorb(kv, thread_per_key)
-
+def kernel_around(absorb: DeviceFunction) -> Kernel:
     @cuda.jit
     def shared_scores_kernel(problem: Problem, out: Array) -> None:
         (token, _, _), running = own_output(problem), before_any_key()
@@ -66,6 +63,11 @@ def make_kernel(kv: str) -> Kernel:
         write_output(problem, running, out)
 
     return shared_scores_kernel
+
+
+@specialised
+def make_kernel(kv: str) -> Kernel:
+    return kernel_around(make_absorb(kv, thread_per_key))
 
 
 def run(problem: Problem, kv: str) -> Array:

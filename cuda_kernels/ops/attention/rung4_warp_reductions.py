@@ -7,9 +7,8 @@ Saves a factor of 32 in requests to the cache for keys, and costs 5 shuffles a k
 """
 
 from cuda_kernels.dialect import WARP, ZERO, DeviceFunction, Kernel, cuda, device_function, specialised, thread_index
-from cuda_kernels.ops.attention.problem import Problem, launch_per_head, own_output, visible_rows
-from cuda_kernels.ops.attention.rung2_online_softmax import before_any_key, write_output
-from cuda_kernels.ops.attention.rung3_shared_scores import make_absorb
+from cuda_kernels.ops.attention.problem import Problem, launch_per_head
+from cuda_kernels.ops.attention.rung3_shared_scores import kernel_around, make_absorb
 from cuda_kernels.ops.formats import READERS, Place
 from cuda_kernels.reductions import warp_sum
 from cuda_kernels.runtime import empty
@@ -35,16 +34,7 @@ def warp_per_key(kv: str) -> DeviceFunction:
 
 @specialised
 def make_kernel(kv: str) -> Kernel:
-    absorb = make_absorb(kv, warp_per_key)
-
-    @cuda.jit
-    def warp_reductions_kernel(problem: Problem, out: Array) -> None:
-        (token, _, _), running = own_output(problem), before_any_key()
-        for entry in range(len(problem.table.blocks)):
-            running = absorb(problem, visible_rows(problem, token, entry), running)
-        write_output(problem, running, out)
-
-    return warp_reductions_kernel
+    return kernel_around(make_absorb(kv, warp_per_key))
 
 
 def run(problem: Problem, kv: str) -> Array:

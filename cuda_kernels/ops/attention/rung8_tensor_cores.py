@@ -39,6 +39,7 @@ from cuda_kernels.runtime import backend, ceil_div, launch
 from refimpl.ops.types import Array
 
 WARPS = 8  # at over 128 registers a thread, one such thread block fills a multiprocessor
+ROOM_FOR_COMBINE = 224  # registers; with more, `combine` cannot start early, and with fewer, loads are put off
 MOST_SPLITS = 64
 STAGED_DIMS = 2048  # teams times head size: their queries take 32 KiB of shared memory
 
@@ -170,6 +171,8 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: i
             if query < QUERIES and first_query + query < len(problem.q) * group:
                 merge(problem, sums, stats, team, query, partials)
 
+    if hopper and not ahead and size == WIDEST:
+        tensor_cores_kernel.most_registers = ROOM_FOR_COMBINE
     return tensor_cores_kernel
 
 
