@@ -66,8 +66,11 @@ def _download(repo: str, names: list[str], revision: str | None = None) -> Path:
                 raise LocalEntryNotFoundError(name)
             path = Path(cached or hf_hub_download(repo, name, revision=revision))
         except LocalEntryNotFoundError as error:
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if folder is not None and name in SMALL_FILES and status == 404:
+                continue  # a mirror's plain 404, which the client does not take for "no such file"
             if folder is not None and name in SMALL_FILES and any(folder.glob("*.safetensors")):
-                continue  # offline, with a model that another program downloaded: this file is optional
+                continue  # offline, with a model that another program downloaded
             raise KVFlashError(
                 f"{repo} is not on this machine and huggingface.co did not deliver it; "
                 "check the id and the network, or give a local folder"

@@ -1,10 +1,12 @@
 """What is fetched for a Hugging Face id, from a stand-in for the Hub's client that serves the fixtures."""
 
 import shutil
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 from checkpoint_tools import FIXTURES, copy_of, failure_of
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from refimpl import KVFlashError, load_model
 from refimpl.models.load import survey_model
@@ -54,3 +56,23 @@ def test_a_repository_without_safetensors(hub, tmp_path):
     (copy_of("llama", tmp_path) / "model.safetensors").unlink()
     with pytest.raises(KVFlashError, match=r"owner/llama has no model\.safetensors"):
         load_model("owner/llama")
+
+
+@pytest.mark.parametrize("status", [404, 503])
+def test_a_mirrors_plain_404_means_no_such_file_and_its_failure_does_not(hub, tmp_path, monkeypatch, status):
+    copy_of("llama", tmp_path)
+    download, answer = huggingface_hub.hf_hub_download, OSError()
+    answer.response = SimpleNamespace(status_code=status)
+
+    def through_a_mirror(repo, name, revision):
+        try:
+            return download(repo, name, revision)
+        except EntryNotFoundError:
+            raise LocalEntryNotFoundError(name) from answer
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", through_a_mirror)
+    if status == 404:
+        assert failure_of(load_model("owner/llama"), "llama") is None
+    else:
+        with pytest.raises(KVFlashError, match="did not deliver"):
+            load_model("owner/llama")
