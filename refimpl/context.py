@@ -156,7 +156,7 @@ class Context:
         if stop > self.settings.max_ctx:
             raise KVFlashError(f"cannot pin up to {stop:,}: max_ctx is {self.settings.max_ctx:,}")
         self.sequence.drop_guesses()  # they were verified without the chunks that this may recall
-        self.sequence.pager.change(lambda table: table.pin(start, stop))
+        self.sequence.pager.pin(start, stop)
 
     def feed(
         self,
@@ -273,6 +273,8 @@ class Context:
                 self.stop_reason = "max_ctx"
                 return
             token = sampler.choose(self.sequence.next_logits(), position=length)
+            if self._countdown is None:
+                self._restart_countdown(self._interval())
             countdown = self._countdown or self._interval()
             try:
                 if not self._speculator.accept(self, token):
@@ -284,6 +286,7 @@ class Context:
             finally:  # even after a Ctrl-C, the token counts if it is in
                 if len(self) > length:
                     self._countdown = countdown - 1
+                    self.sequence.pager.listener.generated()
             yield token
             if token in stop_ids:
                 self.stop_reason = "stop"
@@ -302,9 +305,13 @@ class Context:
             self._rescoring_seconds += time.perf_counter() - started
         with uninterrupted():
             if scores is not None:
-                self.sequence.pager.change(lambda table: table.reselect(scores.tolist()))
+                self.sequence.pager.reselect(scores.tolist(), lookahead=bool(upcoming))
                 self._reselects += 1
-            self._countdown = interval
+            self._restart_countdown(interval)
+
+    def _restart_countdown(self, interval: int) -> None:
+        self._countdown = interval
+        self.sequence.pager.listener.countdown(interval)
 
     def _probe(self, ids: list[int]) -> Array:
         """Run the ids for their queries alone, and take everything else back -> [L, len(ids), H, D]."""

@@ -1,7 +1,10 @@
-"""Reading a user's text, however their editor saved it."""
+"""Reading a user's text, however their editor saved it, and writing files that hold it."""
 
 import codecs
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from refimpl.errors import KVFlashError, user_path
 
@@ -24,7 +27,7 @@ def read_text(path: str) -> str:
         raise KVFlashError(f"cannot read {path}: {error.strerror}") from error
     name = "standard input" if path == "-" else path
     try:
-        text = data.decode(_encoding(data))
+        text = data.decode(guess_encoding(data))
     except UnicodeDecodeError as error:
         raise KVFlashError(
             f"the encoding of {name} is not UTF-8 or UTF-16 (byte {data[error.start]:#04x} at offset {error.start}); "
@@ -44,7 +47,8 @@ def checked_text(text: str, name: str) -> str:
     return text
 
 
-def _encoding(data: bytes) -> str:
+def guess_encoding(data: bytes) -> str:
+    """Of a file that starts with these bytes."""
     for mark, encoding in BYTE_ORDER_MARKS.items():
         if data.startswith(mark):
             return encoding
@@ -53,3 +57,17 @@ def _encoding(data: bytes) -> str:
     if max(even, odd) > max(len(data) // 20, 10 * min(even, odd)):
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    """Around work on an output file, so that a failure names it."""
+    try:
+        yield
+    except OSError as error:
+        raise KVFlashError(f"cannot write {path}: {error.strerror}") from error
+
+
+def private(path: str, flags: int) -> int:
+    """An opener for a new file that only its owner may read."""
+    return os.open(path, flags, 0o600)

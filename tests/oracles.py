@@ -62,10 +62,13 @@ class Rules:
     def reselect(self):
         self.countdown = self.tau
         if self.scoring and self.resident != self.written():
-            scores = Arbitrary.at(len(self.seen), len(self.written()))
+            scores = self.scores_now()
             self.scores = {c: scores[c] for c in self.written() - self.protected()}
             room = self.blocks - len(self.protected())
             self.resident = self.protected() | set(self.leaving_order(self.scores)[-room:])
+
+    def scores_now(self):
+        return Arbitrary.at(len(self.seen), len(self.written()))
 
     def pin(self, start, stop):
         pinned = self.pinned | {position // self.chunk for position in range(start, stop)}

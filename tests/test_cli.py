@@ -1,6 +1,5 @@
 """The command, as a user runs it."""
 
-import io
 import json
 import signal
 import subprocess
@@ -9,20 +8,8 @@ import sys
 import pytest
 from checkpoints import FIXTURES, tiny
 
-from refimpl.cli.main import main
-
 MODEL = tiny("qwen3_5")
 DOCUMENT = "Zoë counted 12 swans — “twelve!”\nThen she lost count.\n" * 20
-
-
-@pytest.fixture
-def kvflash(capsys, monkeypatch):
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        status = main([str(argument) for argument in arguments])
-        return status, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

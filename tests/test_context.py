@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from checkpoints import tiny_model
 from scripts import Arbitrary, Feed, Generate, assert_same_bits, ledger, play, random_ids
+from unreliable import Unreliable
 
 from refimpl import Context, KVFlashError, Policy
-from refimpl.device import CpuDevice
 from refimpl.paging import host_store, staging
 
 SMALL = {"pool": 24, "chunk": 4, "sinks": 1, "tail": 2, "tau": 5, "max_ctx": 256, "batch": 1}
@@ -225,31 +225,11 @@ def test_a_failed_host_allocation_changes_nothing(llama, monkeypatch):
     assert_same_bits(play(context, [Generate(9)]), play(twin, [Generate(9)]))
 
 
-class LateCopies(CpuDevice):
-    """Copies land only when they are waited for, as they may on a GPU."""
-
-    def __init__(self):
-        self.queue, self.outs = [], 0
-
-    def copy_in(self, target, source):
-        self.queue.append((target, source))
-
-    def copy_out(self, target, source):
-        self.outs += 1
-        self.queue.append((target, source))
-
-    def await_copies(self):
-        while self.queue:
-            super().copy_in(*self.queue.pop(0))
-
-    synchronize = await_copies
-
-
 @pytest.mark.parametrize("batch", [1, 8])
 def test_late_copies_are_waited_for_and_a_chunk_goes_to_the_host_once(monkeypatch, batch):
     model, script = tiny_model("llama"), [Feed(60, 0, lookahead=True), Generate(40)]
     expected = play(Context(model, **SMALL | {"batch": batch}), script)
-    monkeypatch.setattr(model, "device", LateCopies())
+    monkeypatch.setattr(model, "device", Unreliable(model.device))
     monkeypatch.setattr(staging, "BATCH_CHUNKS", 3)
     context = Context(model, **SMALL | {"batch": batch})
     assert_same_bits(play(context, script), expected)

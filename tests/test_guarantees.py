@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from checkpoints import on_cpu
+from checkpoints import on_cpu, tiny_model
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from oracles import Rules, dense_logits
@@ -216,3 +216,11 @@ def test_batches_shorter_and_longer_than_the_window_match_one_pass(model, chunk,
     ids = random_ids(150)
     logits = Context(model, None, kv="f32", chunk=chunk, max_ctx=150, batch=batch).feed(ids, all_logits=True)
     assert_close(logits, dense_logits(on_cpu(model), ids, np.ones((150, 150), bool)))
+
+
+@pytest.mark.parametrize("length", [40, 41, 43])
+def test_a_probe_overwrites_no_row_of_a_sliding_window(device, length):
+    model, pool = tiny_model("laguna", device), {"pool": 32, "chunk": 4, "sinks": 1, "tail": 4, "tau": 9, "kv": "f32"}
+    context, script = Context(model, policy=Arbitrary(), **pool), [Feed(length + 16, 0, lookahead=True)]
+    logits = play(context, script)
+    assert_close(logits, dense_logits(on_cpu(model), context.tokens, Rules(**pool, scoring=True).play(script).mask()))

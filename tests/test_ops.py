@@ -1,11 +1,11 @@
 """The NumPy ops that paging rests on, against literal versions of their definitions."""
 
-import math
-
+import gguf
 import numpy as np
 import pytest
 
 from refimpl import KVFlashError, ops
+from refimpl.conformance.cases import hard_cases
 from refimpl.decoding.sampling import Sampler
 from refimpl.device import CpuDevice
 from refimpl.layout import Heads, Paged
@@ -22,24 +22,15 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, F32)
 
 
-def literal_q8_0(group):
-    scale = F32(max(abs(x) for x in group)) / F32(127)
-    steps = [float(x * (F32(1) / scale)) if scale else 0 for x in group]
-    return [math.copysign(math.floor(abs(step) + 0.5), step) * F32(np.float16(scale)) for step in steps]
-
-
-def literal_q4_0(group):
-    scale = max(group, key=abs) / F32(-8)
-    codes = [min(15, int(x * (F32(1) / scale) + F32(8.5))) if scale else 8 for x in group]
-    return [(code - 8) * F32(np.float16(scale)) for code in codes]
-
-
-@pytest.mark.parametrize(("name", "literal"), [("q8_0", literal_q8_0), ("q4_0", literal_q4_0)])
-def test_quantised_values_follow_ggml(name, literal):
-    x = normal(6, 64)
-    x[0], x[1, :32], x[2, :2] = 0, [127, *np.arange(31) - 15.5], [9, -9]  # zeros, exact halves, tied peaks
-    expected = np.array([literal(group) for group in x.reshape(-1, 32)], F32).reshape(x.shape)
-    np.testing.assert_array_equal(FORMATS[name].decode(*FORMATS[name].encode(x)), expected)
+@pytest.mark.parametrize("kv", ["q8_0", "q4_0"])
+def test_quantised_values_have_the_bits_of_the_gguf_package(kv):
+    hard = [case.inputs["x"].reshape(-1, 32) for case in hard_cases().values() if case.op == kv]
+    x = np.concatenate([*hard, normal(20_000, 32) * np.exp(2 * normal(20_000, 1, seed=1) - 4)])
+    kind = gguf.GGMLQuantizationType[kv.upper()]
+    theirs = gguf.quantize(x, kind)
+    codes, scales = FORMATS[kv].encode(x)
+    assert scales.tobytes() == theirs[:, :2].tobytes()
+    assert FORMATS[kv].decode(codes, scales).tobytes() == gguf.dequantize(theirs, kind).tobytes()
 
 
 @pytest.mark.parametrize("size", [32, 96, 256])

@@ -9,6 +9,7 @@ from oracles import Rules
 from scripts import Arbitrary, pins, pools
 
 from refimpl import KVFlashError
+from refimpl.conformance import check_pager
 from refimpl.paging.page_table import Event, PageTable
 
 NAN = math.nan
@@ -50,6 +51,11 @@ def test_the_table_follows_the_rules_and_its_events_tell_the_story(pool, actions
         assert (table.resident(), table.pinned) == (sorted(rules.resident), rules.pinned)
 
 
+def test_the_table_passes_the_check_that_other_pagers_get():
+    check_pager(PageTable)
+    check_pager(lambda **pool: PageTable(**pool, placement_seed=5), examples=30)
+
+
 def test_a_chunk_opens_with_its_first_token_and_the_oldest_unprotected_one_leaves():
     table = small_table(24)
     assert table.all_resident
@@ -62,6 +68,12 @@ def test_nan_leaves_first_then_low_scores_then_the_unscored():
     table.reselect([0, NAN, -1, NAN, -5, -1, 0, 0, 0])
     assert table.resident() == [0, 2, 3, 4, 5, 6, 7, 8]  # of the two NaNs, the newer is kept
     assert leavers(table, 6) == [3, 4, 2, 5, 6, 7]
+
+
+def test_scores_that_tie_only_in_16_bits_are_told_apart():
+    table = small_table(40)
+    table.reselect([0, 1 + 2e-6, 1 + 1e-6, 1, 1, 1, 1, 0, 0, 0])
+    assert table.resident() == [0, 1, 2, 7, 8, 9]
 
 
 def test_a_reselect_is_skipped_while_every_chunk_is_resident():

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -171,6 +172,50 @@ def rewritten(path, metadata=(), **tensors):
 def test_false_claims_are_refused(saved, change, words):
     with pytest.raises(KVFlashError, match=words):
         Context.load(rewritten(saved, **change), tiny_model("qwen3_5"))
+
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 70) | st.integers() | st.floats() | st.sampled_from(["", "qk", "f16"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+def spoiled_array(data, array):
+    """Another value in it, another length, another shape or another type."""
+    flat = array.flatten()
+    if flat.size:
+        flat[data.draw(st.integers(0, flat.size - 1))] = np.array(
+            data.draw(st.integers(-(2**31), 2**31) | st.integers(-2, 20))
+        ).astype(flat.dtype)
+    return data.draw(st.sampled_from([flat.reshape(array.shape), flat[1:], array[None], array.astype(np.float16)]))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@settings(max_examples=15 * settings.default.max_examples)
+@given(st.data())
+def test_a_forged_snapshot_is_refused_or_works(tmp_path, data):
+    """The checksum is right, so every check behind it is reached. Nothing but KVFlashError may come out."""
+    model, path = tiny_model("qwen3_5"), tmp_path / "forged"
+    if not (tmp_path / "true").exists():
+        used_context(model, policy="qk").save(tmp_path / "true")
+    with (tmp_path / "true").open("rb") as file:
+        old = TensorFile(file)
+        metadata, tensors = old.metadata, old.read()
+        parts = {"settings": json.loads(metadata["settings"]), "details": json.loads(tensors["details"].tobytes())}
+        part = data.draw(st.sampled_from([*parts.values(), tensors, tensors, metadata]))
+        key = data.draw(st.sampled_from(sorted(part)))
+        if data.draw(st.integers(0, 5)) == 5 or key == "chunks":
+            del part[key]
+        else:
+            part[key] = spoiled_array(data, part[key]) if part is tensors else data.draw(json_values)
+        if part is parts["settings"]:
+            metadata["settings"] = json.dumps(part)
+        if part is parts["details"]:
+            tensors["details"] = np.frombuffer(json.dumps(part).encode(), np.uint8)
+        write_tensor_file(path, metadata, tensors)
+    with suppress(KVFlashError):
+        play(Context.load(path, model), AFTER)
 
 
 def test_absurd_sizes_are_refused_before_anything_is_allocated(tmp_path):

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any
 
@@ -69,8 +70,11 @@ class Engine:
         self.notes.append(f"compression dropped {dropped:,} of {len(ids):,} tokens ({dropped / len(ids):.0%}) for good")
         return kept
 
-    def open_context(self, prompt_length: int) -> Context:
-        """Size the pool, check that the prompt can fit, load the model, and only then print the banner."""
+    def open_context(self, prompt_length: int, watch: Callable[[Context], object] | None = None) -> Context:
+        """Size the pool, check that the prompt can fit, load the model, and only then print the banner.
+
+        `watch` is shown the context before anything has happened to it.
+        """
         args = self.args
         plan = MemoryPlan(args, self.device.free_memory(), self.pins)
         plan.check_fit()
@@ -79,6 +83,8 @@ class Engine:
         settings = {name: getattr(plan.settings, name) for name in ("pool", "kv", "tau", "max_ctx", "batch")}
         gate = None if args.gate == "none" else args.gate
         context = Context(self.model, **settings, **self._objects(policy_name(args)), gate=gate, tree=args.tree)
+        if watch:
+            watch(context)
         for start, stop in self.pins:
             context.pin(start, stop)
         if args.speculate:

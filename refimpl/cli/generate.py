@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 
 from refimpl.cli.engine import Engine, note_if_cut_off, paging_summary
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_arguments(parser)
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace, watch: Callable[[Context], object] | None = None) -> None:
     document, question = _prompt(args)
     options, engine = sampling(args), Engine(args)
     ids = _encode(engine, document, question)
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
         ids = engine.compress(ids)
     elif document and question:
         document_end = shared_length(ids, _encode(engine, document, "\N{SECTION SIGN}"))
-    context = engine.open_context(len(ids))
+    context = engine.open_context(len(ids), watch)
 
     started = time.perf_counter()
     with progress_bar("reading", len(ids)) as progress:

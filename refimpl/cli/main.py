@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 
-from refimpl.cli import bench, chat, demo, generate, plan
+from refimpl.cli import bench, chat, check, demo, generate, plan, trace
 from refimpl.cli.arguments import Parser, add_commands
 from refimpl.errors import KVFlashError
 
@@ -15,6 +15,8 @@ COMMANDS = {
     "chat": chat,
     "plan": plan,
     "bench": bench,
+    "trace": trace,
+    "check": check,
 }
 
 FAILED, BAD_INPUT = 1, 2

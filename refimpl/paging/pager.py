@@ -3,6 +3,7 @@
 from collections import ChainMap, Counter
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from refimpl.errors import KVFlashError
 from refimpl.interrupts import uninterrupted
 from refimpl.layout import Heads
 from refimpl.paging.host_store import HostStore
+from refimpl.paging.listener import Listener
 from refimpl.paging.page_table import Event, PageTable
 from refimpl.paging.pool import DeviceTable, Pool
 from refimpl.paging.settings import Settings
@@ -27,7 +29,9 @@ class Pager:
         self.resident = DeviceTable(device, blocks, settings.chunk)
         self.table = self._empty_table()
         self.event_counts: Counter[str] = Counter()
-        self._leaving: dict[int, int] = {}  # the block of each chunk that the current batch evicts
+        self.listener = Listener()
+        self._batch_events: list[Event] = []  # of a wide batch, while it runs
+        self._leaving: dict[int, int] = {}  # the block of each chunk that it evicts
 
     def reset(self) -> None:
         spares = self.table.free if self.settings.spare else []
@@ -36,6 +40,7 @@ class Pager:
         self.table = self._empty_table()
         self.host.held.clear()
         self.event_counts.clear()
+        self.listener.restored()
 
     def check_room(self, length: int) -> None:
         """Refuse, before any work, a text whose evicted chunks the host could not hold."""
@@ -45,7 +50,7 @@ class Pager:
     def append(self, count: int) -> list[Event]:
         if self.settings.chunks_in(self.table.length + count) == self.table.chunks:
             return self.table.append(count)  # no chunk opens, so nothing moves and nothing can fail
-        return self.change(lambda table: table.append(count))
+        return self._change("append", lambda table: table.append(count))
 
     def begin_batch(self, count: int) -> None:
         """`append`, for a batch that may open several chunks, and so evict several.
@@ -61,7 +66,8 @@ class Pager:
         evictions = [(event, opened.chunk * chunk) for event, opened in pairwise(events) if event.kind == "page_out"]
         until = {event.chunk: position for event, position in evictions if position > start}
         with uninterrupted():
-            self.table, self._leaving = table, {event.chunk: event.block for event, _ in evictions}
+            self.table, self._batch_events = table, events
+            self._leaving = {event.chunk: event.block for event, _ in evictions}
             self.event_counts.update(event.kind for event in events)
             self.resident.show(table.block_of | {number: self._leaving[number] for number in until}, until)
             for number, block in self._leaving.items():
@@ -69,13 +75,14 @@ class Pager:
                     self._copy_out(number, block)
 
     def end_batch(self) -> None:
-        if not self._leaving:
+        if not self._batch_events:
             return
-        with uninterrupted():
+        with uninterrupted(), self.listener.change("append", self._batch_events):
             for chunk, block in self._leaving.items():
                 self._copy_out(chunk, block)
-            self._leaving = {}
-            self._take_effect(self.table)
+            if self._leaving:
+                self._take_effect(self.table)
+            self._batch_events, self._leaving = [], {}
 
     def slots(self, positions: np.ndarray) -> np.ndarray:
         """For consecutive positions [T] of the current batch -> [T]."""
@@ -84,24 +91,17 @@ class Pager:
         blocks = np.array([block_of[chunk] for chunk in range(chunks[0], chunks[-1] + 1)])
         return blocks[chunks - chunks[0]] * self.settings.chunk + rows
 
+    def reselect(self, scores: list[float], lookahead: bool) -> None:
+        self._change("reselect", lambda table: table.reselect(scores), scores=scores, lookahead=lookahead)
+
+    def pin(self, start: int, stop: int) -> None:
+        self._change("pin", lambda table: table.pin(start, stop), start=start, stop=stop)
+
     def rewind(self, length: int, resident: list[int], scores: dict[int, float]) -> None:
         with uninterrupted():
-            self.change(lambda table: table.rewind(length, resident, scores))
+            self._change("rewind", lambda table: table.rewind(length, resident, scores))
             head = self.table.head
             self.host.held = {chunk for chunk in self.host.held if chunk < head}  # the others can change again
-
-    def change(self, decide: Callable[[PageTable], list[Event]]) -> list[Event]:
-        """Make a change to the table and move the bytes to match: all of it, or, on an error, none."""
-        table, events = self._plan(decide)
-        with uninterrupted():
-            self.event_counts.update(event.kind for event in events)
-            for kind, chunk, block in events:
-                if kind == "page_out":
-                    self._copy_out(chunk, block)
-                elif kind == "page_in":
-                    self.device.copy_in(self.pool.memory[block], self.host[chunk])
-            self._take_effect(table)
-        return events
 
     def chunk_bytes(self, chunk: int) -> np.ndarray:
         """A copy of a chunk as it is stored, wherever it is: uint8 [block bytes]."""
@@ -136,6 +136,7 @@ class Pager:
         with uninterrupted():
             self.resident.show(table.block_of)
             self.table, self.host.held = table, set(absent)
+            self.listener.restored()
 
     def _restored_table(self, state: Tensors, length: int) -> PageTable:
         resident, pinned, scored = (expect(state, name, np.int32).tolist() for name in ("resident", "pinned", "scored"))
@@ -153,6 +154,19 @@ class Pager:
     def _empty_table(self) -> PageTable:
         s = self.settings
         return PageTable(s.blocks, s.chunk, s.sinks, s.tail, s.placement_seed, s.pool is not None, s.spare)
+
+    def _change(self, cause: str, decide: Callable[[PageTable], list[Event]], **details: Any) -> list[Event]:
+        """Make a change to the table and move the bytes to match: all of it, or, on an error, none."""
+        table, events = self._plan(decide)
+        with uninterrupted(), self.listener.change(cause, events, **details):
+            self.event_counts.update(event.kind for event in events)
+            for kind, chunk, block in events:
+                if kind == "page_out":
+                    self._copy_out(chunk, block)
+                elif kind == "page_in":
+                    self.device.copy_in(self.pool.memory[block], self.host[chunk])
+            self._take_effect(table)
+        return events
 
     def _plan(self, decide: Callable[[PageTable], list[Event]]) -> tuple[PageTable, list[Event]]:
         """All that can fail comes first, and on a copy of the table."""

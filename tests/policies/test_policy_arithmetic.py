@@ -169,7 +169,8 @@ def test_when_all_scores_tie_the_newest_chunks_stay(monkeypatch, llama, name):
         ModelCache, "store", lambda cache, layer, k, v: store(cache, layer, cache.device.zeros(k.shape, "f4"), v)
     )
     context = Context(llama, policy=name, drafter=llama if name == "drafter" else None, **POOL)
-    context.feed(random_ids(100), lookahead=True)
+    context.feed(random_ids(98))
+    context.feed([1], lookahead=True)  # no chunk opens after it, which would evict the evidence
     assert context.stats.reselects == 1 and len(set(context.scores.values())) == 1
     assert context.resident_chunks() == [0, *range(18, 25)]
 

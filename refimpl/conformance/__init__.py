@@ -1,0 +1,31 @@
+"""An oracle for other people's engines. docs/conformance.md is the guide, and these names are its interface."""
+
+from refimpl.conformance import strategies
+from refimpl.conformance.cases import Case
+from refimpl.conformance.comparison import WrongOutput
+from refimpl.conformance.kernel_checks import (
+    check_attention,
+    check_hadamard,
+    check_qk_scores,
+    check_quantisation,
+    check_set_rows,
+)
+from refimpl.conformance.pager_machine import check_pager, pager_machine
+from refimpl.conformance.trace_rules import BrokenRule, check_trace
+from refimpl.conformance.trace_writer import tracing
+
+__all__ = [
+    "BrokenRule",
+    "Case",
+    "WrongOutput",
+    "check_attention",
+    "check_hadamard",
+    "check_pager",
+    "check_qk_scores",
+    "check_quantisation",
+    "check_set_rows",
+    "check_trace",
+    "pager_machine",
+    "strategies",
+    "tracing",
+]

@@ -1,0 +1,60 @@
+"""Hypothesis strategies, for properties of your own. Sizes are small, so that a failure shrinks to one you can draw."""
+
+import math
+from typing import Any
+
+from hypothesis import strategies as st
+
+from refimpl.conformance.cases import Case, attention_case, qk_case, rows_case, set_rows_case
+
+_seeds = st.integers(0, 999)
+_head_sizes = st.sampled_from([32, 64, 128])
+_chunk_sizes = st.sampled_from([4, 16, 64])
+
+
+@st.composite
+def pools(draw: st.DrawFn) -> dict[str, int]:
+    """`blocks`, `chunk`, `sinks` and `tail`, from the smallest legal pool up."""
+    sinks, tail = draw(st.integers(0, 2)), draw(st.integers(1, 3))
+    blocks = sinks + tail + 2 + draw(st.integers(0, 4))
+    return {"blocks": blocks, "chunk": draw(st.sampled_from([4, 1, 3, 64])), "sinks": sinks, "tail": tail}
+
+
+def scores(chunks: int) -> st.SearchStrategy[list[float]]:
+    """One for each chunk: often tied, often negative, and now and then NaN or infinite."""
+    score = st.sampled_from([0.0, -1.0, -2.0, 1.0, math.nan, -math.inf, math.inf]) | st.floats(-4, 4, width=32)
+    return st.lists(score, min_size=chunks, max_size=chunks)
+
+
+@st.composite
+def attention_cases(draw: st.DrawFn, windows: bool = True) -> Case:
+    chunk, older = draw(_chunk_sizes), sorted(draw(st.sets(st.integers(0, 30), max_size=4)))
+    head, unwritten = max(older, default=-1) + 2, draw(st.integers(0, chunk - 1))
+    sizes: dict[str, Any] = {
+        "tokens": draw(st.integers(1, min(2 * chunk - unwritten, 9))),
+        "kv_heads": draw(st.integers(1, 3)),
+        "group": draw(st.integers(1, 4)),
+        "size": draw(_head_sizes),
+        "window": draw(st.just(0) | st.integers(1, 3 * chunk)) if windows else 0,
+        "scores": draw(st.sampled_from(["ordinary", "negative", "huge", "tied"])),
+        "hidden": draw(st.sampled_from(["old rows", "zeros", "nan"])),
+        "placement": draw(st.none() | _seeds),
+    }
+    return attention_case(chunks=(*older, head - 1, head), chunk=chunk, unwritten=unwritten, seed=draw(_seeds), **sizes)
+
+
+@st.composite
+def set_rows_cases(draw: st.DrawFn) -> Case:
+    shape = draw(st.integers(1, 5)), draw(st.integers(1, 3)), draw(_chunk_sizes), draw(_head_sizes)
+    slots = draw(st.lists(st.integers(0, shape[0] * shape[2] - 1), min_size=1, max_size=6, unique=True))
+    return set_rows_case(slots, shape, draw(_seeds))
+
+
+def rows_cases(op: str) -> st.SearchStrategy[Case]:
+    """For "q8_0", "q4_0" or "hadamard"."""
+    return st.builds(rows_case, st.just(op), st.integers(1, 5), _head_sizes, st.sampled_from([1.0, 30.0]), _seeds)
+
+
+def qk_cases() -> st.SearchStrategy[Case]:
+    few = st.integers(1, 3)
+    return st.builds(qk_case, st.integers(1, 40), few, few, few, _head_sizes, _seeds)

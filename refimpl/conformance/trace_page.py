@@ -1,0 +1,48 @@
+"""A trace as one web page that steps through it. `trace_page.html` is the page; this fills in its data."""
+
+import json
+from importlib import resources
+from typing import Any
+
+from refimpl.conformance.trace_format import Line, open_trace, written_score
+from refimpl.conformance.trace_rules import BrokenRule, Judge
+from refimpl.errors import KVFlashError, user_path
+from refimpl.paging.snapshot import FilePath
+from refimpl.text_files import private, writing
+
+MOST_STEPS, MOST_CHUNKS = 200_000, 20_000  # beyond these a browser crawls
+
+
+def write_page(trace: FilePath, page: FilePath) -> BrokenRule | None:
+    """The page of a wrong trace ends at the line that is wrong. That rule is returned."""
+    steps: list[dict[str, Any]] = []
+    texts: dict[int, str] = {}
+    broken, chunks = None, 0
+
+    def noting_text(line: Line) -> Line:
+        if line["event"] == "text":
+            texts[line["chunk"]] = line["text"]
+        return line
+
+    with open_trace(trace) as (header, lines):
+        lines = map(noting_text, lines)
+        try:
+            judge = Judge(header)
+            for line, why in judge.follow(lines):
+                chunks = max(chunks, judge.ledger.chunks)
+                if why:
+                    steps.append(line | {"why": why, "scores": [*map(written_score, line.get("scores", []))]})
+                if len(steps) > MOST_STEPS or max(chunks, header.blocks + header.spare) > MOST_CHUNKS:
+                    raise KVFlashError(f"a page takes {MOST_STEPS:,} moves, and {MOST_CHUNKS:,} chunks or blocks")
+        except BrokenRule as error:
+            broken = error
+            steps.append({"event": "error", "line": error.line, "why": str(error)})
+            for _ in lines:  # the texts may come last
+                pass
+
+    # With no "<" in it, nothing in the data can end its element or begin another.
+    data = json.dumps({"header": header._asdict(), "chunks": chunks, "steps": steps, "texts": texts})
+    html = resources.files(__package__).joinpath("trace_page.html").read_text(encoding="utf-8")
+    with writing(page), open(user_path(page), "w", encoding="utf-8", opener=private) as file:
+        file.write(html.replace("TRACE_AS_JSON", data.replace("<", "\\u003c")))
+    return broken

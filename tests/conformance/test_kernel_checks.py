@@ -1,0 +1,137 @@
+"""The `check_` functions pass our ops, and fail lazy or subtly wrong ones."""
+
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+import pytest
+from adapters import OURS
+
+from refimpl import KVFlashError
+from refimpl.conformance import (
+    WrongOutput,
+    answers,
+    check_attention,
+    check_hadamard,
+    check_qk_scores,
+    check_quantisation,
+    check_set_rows,
+)
+from refimpl.conformance.cases import hard_cases
+
+CHECKS = {
+    "attention": check_attention,
+    "set_rows": check_set_rows,
+    "q8_0": partial(check_quantisation, kv="q8_0"),
+    "q4_0": partial(check_quantisation, kv="q4_0"),
+    "hadamard": check_hadamard,
+    "qk_scores": check_qk_scores,
+}
+
+
+def test_our_attention():
+    check_attention(OURS["attention"])
+
+
+def test_our_set_rows():
+    check_set_rows(OURS["set_rows"])
+
+
+@pytest.mark.parametrize("op", ["q8_0", "q4_0", "hadamard", "qk_scores"])
+def test_our_other_ops(op):
+    CHECKS[op](OURS[op])
+
+
+LAZY = {
+    "zeros": np.zeros_like,
+    "NaN": lambda right: right * np.nan,
+    "its index": lambda right: np.arange(right.size).reshape(right.shape),
+    "one element off": lambda right: right + 0.002 * (np.arange(right.size) == right.size - 1).reshape(right.shape),
+    "another shape": lambda right: right[None],
+}
+
+
+@pytest.mark.parametrize("op", CHECKS)
+@pytest.mark.parametrize("laziness", LAZY)
+def test_a_lazy_function_fails(op, laziness):
+    with pytest.raises(WrongOutput, match=op):
+        CHECKS[op](lambda *inputs: LAZY[laziness](answers.OPS[op].answer(*inputs)))
+
+
+def test_the_worst_element_is_located():
+    def attention(*inputs):
+        out = OURS["attention"](*inputs)
+        out[0, 0, [3, 5]] += [0.01, 0.02]
+        return out
+
+    with pytest.raises(WrongOutput, match=r"attention-plain .* 2 of 64 .* token 0, head 0, dim 5"):
+        check_attention(attention)
+
+
+def test_slot_order_is_told_from_a_wrong_answer():
+    def in_slot_order(q, keys, values, blocks, starts, *rest):
+        """Our op wants a rising table only to cut off hidden slots, so those are cleared here."""
+        order = blocks.argsort()
+        return OURS["attention"](
+            q,
+            np.nan_to_num(keys, posinf=0, neginf=0),
+            np.nan_to_num(values, posinf=0, neginf=0),
+            blocks[order],
+            starts[order],
+            *rest,
+        )
+
+    check_attention(in_slot_order, same_bits=False, examples=0)
+    with pytest.raises(WrongOutput, match=r"attention-shuffled .* last bits"):
+        check_attention(in_slot_order)
+
+
+def test_equal_summaries_must_tie_exactly():
+    def scores(query, summaries):
+        return OURS["qk_scores"](query, summaries) + 1e-9 * np.arange(len(summaries))
+
+    check_qk_scores(scores, same_bits=False, examples=0)
+    with pytest.raises(WrongOutput, match="qk_scores-ties"):
+        check_qk_scores(scores)
+
+
+def test_a_fault_at_other_sizes_is_found_and_shrunk():
+    def attention(q, *rest):
+        return OURS["attention"](q, *rest) * (q.shape[2] != 128)
+
+    with pytest.raises(WrongOutput, match=r"a random case .* tokens=1, .* size=128"):
+        check_attention(attention)
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("f16", np.float16), ("bf16", ml_dtypes.bfloat16)])
+def test_inputs_fit_16_bits_and_a_16_bit_output_needs_its_own_tolerance(precision, dtype):
+    for case in hard_cases().values():
+        for x in case.inputs.values():
+            if np.asarray(x).dtype == np.float32:
+                np.testing.assert_array_equal(x.astype(dtype).astype(np.float32), x)
+
+    def attention(*inputs):
+        return OURS["attention"](*inputs).astype(dtype)
+
+    check_attention(attention, precision=precision, examples=5)
+    with pytest.raises(WrongOutput):
+        check_attention(attention)
+
+
+def test_windows_and_cases_can_be_left_out():
+    def attention(q, *rest):
+        assert rest[-1] == 0 and q.shape[2] < 256
+        return OURS["attention"](q, *rest)
+
+    check_attention(attention, windows=False, skip=["attention-real-size"], examples=10)
+    with pytest.raises(AssertionError) as raised:
+        check_attention(attention)
+    assert "attention-window" in raised.value.__notes__[0]
+
+
+@pytest.mark.parametrize(
+    "options", [{"precision": "f8"}, {"skip": ["nan"]}, {"skip": "hadamard-plain"}, {"examples": -1}]
+)
+def test_bad_options_are_refused(options):
+    with pytest.raises(KVFlashError, match=next(iter(options))):
+        check_hadamard(OURS["hadamard"], **options)

@@ -1,0 +1,33 @@
+"""A device that is as awkward as a real one is allowed to be."""
+
+
+class Unreliable:
+    """Copies land only when they are waited for, and host memory is refused while `refusing`."""
+
+    def __init__(self, device):
+        self.device, self.queue, self.outs, self.refusing = device, [], 0, False
+
+    def __getattr__(self, name):
+        return getattr(self.device, name)
+
+    def host_memory(self, size):
+        if self.refusing:
+            raise MemoryError
+        return self.device.host_memory(size)
+
+    def copy_in(self, target, source):
+        self.queue.append((self.device.copy_in, target, source))
+
+    def copy_out(self, target, source):
+        self.outs += 1
+        self.queue.append((self.device.copy_out, target, source))
+
+    def await_copies(self):
+        while self.queue:
+            copy, *arguments = self.queue.pop(0)
+            copy(*arguments)
+        self.device.await_copies()
+
+    def synchronize(self):
+        self.await_copies()
+        self.device.synchronize()
