@@ -2,10 +2,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-gpu sanitize lint
+.PHONY: demo course docs test test-slow test-gpu sanitize lint
 
 demo: .venv/installed-base
 	$(BIN)/kvflash demo
+
+course: .venv/installed-tutorials
+	@echo "Begin with: $(BIN)/python tutorials/01_cache_cost.py"
+
+# The manual and the executed lessons, in build/site.
+docs: .venv/installed-docs
+	$(BIN)/python docs/build_site.py
 
 # No GPU, no download and no PyTorch.
 test: .venv/installed-test

@@ -140,5 +140,5 @@ BUGS = {
         "test_guarantees.py::test_a_probe_overwrites_no_row_of_a_sliding_window",
         NOT_CLOSE,
     ),
-    "countdown-not-saved": Bug("context:Context.save", "self._countdown", "None", MACHINE, "At index"),
+    "countdown-not-saved": Bug("context:Context.save", "self._countdown", "None", MACHINE, NOT_CLOSE),
 }

@@ -165,6 +165,7 @@ def rewritten(path, metadata=(), **tensors):
         ({"metadata": {"settings": json.dumps(SMALL | {"kv": "f16"})}}, "do not match its settings"),
         ({"metadata": {"settings": "[]"}}, "damaged"),
         ({"resident": np.arange(7, dtype=np.int32)}, "breaks the paging rules"),
+        ({"pinned": np.array([-257], np.int32)}, "cannot exist"),
         ({"tokens": np.full(55, 999, np.int32)}, "out of range"),
         ({"recurrent": np.zeros(3, np.float32)}, "recurrent"),
     ],

@@ -1,48 +1,87 @@
-"""Every lesson runs, and its exercise tells a right answer from wrong ones."""
+"""Every lesson runs as a learner would run it, every solution passes, and wrong answers get their hints."""
 
+import os
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
-import matplotlib
-import numpy as np
 import pytest
+from checkpoints import SMOLLM
 
-matplotlib.use("Agg")
-pytestmark = pytest.mark.filterwarnings("ignore:.*non-interactive")
+from refimpl import load_model
 
-LESSONS = sorted((Path(__file__).parent.parent / "tutorials").glob("[0-9]*.py"))
-
-
-@pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
-def test_it_runs_from_any_folder_and_its_exercise_is_unsolved(lesson, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(lesson))
-    assert capsys.readouterr().out.splitlines()[-1].startswith("Not yet")
+TUTORIALS = Path(__file__).parent.parent / "tutorials"
+LESSONS = sorted(TUTORIALS.glob("[0-9]*.py"))
+each_lesson = pytest.mark.parametrize("lesson", LESSONS, ids=lambda path: path.stem)
 
 
-def test_the_page_table_exercise():
-    def position_in(table, slot, mind_the_head=True):
-        for chunk, block in table.block_of.items():
-            if block == slot // table.chunk:
-                position = chunk * table.chunk + slot % table.chunk
-                return position if position < table.length or not mind_the_head else -1
-        return -1
-
-    check = runpy.run_path(str(LESSONS[0]))["check"]
-    assert check(position_in) == "Right."
-    assert check(lambda table, slot: position_in(table, slot, mind_the_head=False)) != "Right."
+def printed_by(script, folder, **variables):
+    environment = os.environ | {"MPLBACKEND": "Agg", "TMPDIR": str(folder), "HF_HUB_OFFLINE": "1"} | variables
+    run = subprocess.run([sys.executable, script], cwd=folder, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0 and "Warning" not in run.stderr, run.stderr
+    return run.stdout
 
 
-def test_the_attention_exercise():
-    def attention(order):
-        def attend(query, position, keys, values, held):
-            slots = order(held, position)
-            weights = np.exp(keys[slots] @ query * 32**-0.5) * (held[slots] <= position)
-            return weights @ values[slots] / weights.sum()
+@each_lesson
+def test_a_lesson_has_its_parts_and_its_line_in_the_index(lesson):
+    source = lesson.read_text(encoding="utf-8")
+    assert all(part in source for part in ["?**", "**Predict.**", "show()", "## Break it", "## Exercise"])
+    assert f"({lesson.name})" in (TUTORIALS / "README.md").read_text(encoding="utf-8")
 
-        return attend
 
-    check = runpy.run_path(str(LESSONS[1]))["check"]
-    assert check(attention(lambda held, p: [slot for slot in np.argsort(held) if held[slot] <= p])) == "Right."
-    assert "placement" in check(attention(lambda held, p: np.flatnonzero(held <= p)))
-    assert "hidden slot" in check(attention(lambda held, p: np.argsort(held)))
+@pytest.mark.slow
+@each_lesson
+def test_a_lesson_runs_from_any_folder_with_no_gpu_and_no_download(lesson, tmp_path):
+    empty = str(tmp_path / "no-models")
+    printed = printed_by(lesson, tmp_path, HF_HOME=empty, HF_HUB_CACHE=empty, CUDA_VISIBLE_DEVICES="")
+    source = lesson.read_text(encoding="utf-8")
+    assert printed.count("Skipped") == source.count("real_model()") + source.count("run_on_a_gpu(")
+    assert printed.splitlines()[-1].startswith(("Not yet: write ", "Not yet: the kernel does nothing"))
+    assert list(tmp_path.glob("kvflash-pictures-*/*.png"))
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("lesson", [path for path in LESSONS if "real_model()" in path.read_text(encoding="utf-8")])
+def test_the_cells_for_the_real_model(lesson, tmp_path):
+    load_model(SMOLLM)
+    assert "Skipped" not in printed_by(lesson, tmp_path)
+
+
+@pytest.mark.gpu
+def test_the_cell_for_a_gpu(tmp_path):
+    pytest.importorskip("torch")
+    assert "microseconds a layer" in printed_by(LESSONS[-1], tmp_path)
+
+
+@pytest.mark.slow
+@each_lesson
+def test_its_solution_is_right(lesson, tmp_path):
+    assert printed_by(TUTORIALS / "solutions" / lesson.name, tmp_path).splitlines()[-1] == "Right."
+
+
+@pytest.mark.parametrize(
+    ("lesson", "right", "wrong", "hint"),
+    [
+        (1, "32 + 2", "32", "q8_0"),
+        (2, " and position < table.length", "", "should give -1"),
+        (3, "(held >= 0) & ", "", "slot of -1"),
+        (3, " - scores.max()", "", "-110"),
+        (3, "weights @ values[slots]", "np.bincount(slots, weights, 24) @ values", "NaN"),
+        (4, "np.argsort(held[slots])", ":", "In what order"),
+        (5, "np.sign(steps) * np.floor(np.abs(steps) + 0.5)", "np.round(steps)", "q8_0-"),
+        (6, "kv_heads", "query_heads", "tiny llama"),
+        (7, "**8", "", "outvote"),
+        (8, " * scales", "", "should answer 90%"),
+        (9, "prompt[:-window]", "prompt", "lookahead"),
+        (10, ", countdown) - 1", ", 99) - 1", "the engine asks for"),
+        (11, "self.chunks - 1 - self.tail", "self.chunks - self.tail", "rule `"),
+    ],
+)
+def test_a_mistake_gets_its_hint(tmp_path, capsys, lesson, right, wrong, hint):
+    source = (TUTORIALS / "solutions" / LESSONS[lesson - 1].name).read_text(encoding="utf-8")
+    assert right in source
+    (tmp_path / "answer.py").write_text(source.replace(right, wrong), encoding="utf-8")
+    runpy.run_path(str(tmp_path / "answer.py"))
+    printed = capsys.readouterr().out
+    assert printed.startswith("Not yet") and hint in printed

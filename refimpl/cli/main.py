@@ -23,15 +23,19 @@ FAILED, BAD_INPUT = 1, 2
 INTERRUPTED, PIPE_CLOSED = 130, 141  # what a shell reports for those signals
 
 
-def main(argv: list[str] | None = None) -> int:
+def make_parser() -> Parser:
     parser = Parser(prog="kvflash", description="Run a language model whose KV cache lives in a fixed pool.")
     add_commands(parser, COMMANDS, "command")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its retries and hints would bury our one line
     logging.basicConfig(format="kvflash: warning: %(message)s")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what the locale's encoding cannot
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     try:
-        args = parser.parse_args(argv)
+        args = make_parser().parse_args(argv)
         status = COMMANDS[args.command].run(args)
         sys.stdout.flush()
         return status or 0

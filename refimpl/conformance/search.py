@@ -1,6 +1,6 @@
 """How the `check_` functions run Hypothesis."""
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from refimpl.errors import whole_number
 
@@ -12,6 +12,7 @@ def seeded(examples: int) -> settings:
         derandomize=True,
         database=None,
         deadline=None,
+        phases=[Phase.generate, Phase.shrink],
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )

@@ -146,6 +146,8 @@ class Pager:
         table.scores = dict(zip(scored, expect(state, "scores", np.float64, (len(scored),)).tolist(), strict=True))
         written = set(range(table.chunks))
         possible = written - set(table.unprotected()) <= set(resident) <= written
+        if min(pinned, default=0) < 0 or not set(scored) <= written:
+            raise KVFlashError("it pins or scores a chunk that cannot exist")
         if not possible or len(set(resident)) != min(table.chunks, table.blocks):
             raise KVFlashError("its list of resident chunks breaks the paging rules")
         table.make_resident(resident)

@@ -1,6 +1,9 @@
 """Running the twins on NumPy arguments, in the simulator or on a GPU, and comparing what comes back."""
 
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 from kernel_cases import CASES
@@ -10,6 +13,13 @@ from refimpl import ops as numpy_ops
 
 def switch_simulator_on():
     os.environ["NUMBA_ENABLE_CUDASIM"] = "1"
+
+
+@contextmanager
+def simulated_process():
+    """The simulator is switched on at import, so this gives a way to call functions in a process of their own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=switch_simulator_on) as worker:
+        yield lambda function, *args, **settings: worker.submit(function, *args, **settings).result()
 
 
 def map_arrays(function, value):

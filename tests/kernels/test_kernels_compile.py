@@ -6,6 +6,7 @@ The simulator checks no types, so only this shows that a kernel is one that a GP
 import re
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -88,6 +89,23 @@ def test_each_kernel_compiles(name):
 @pytest.mark.parametrize("name", ["linear-bf16-1x3x1096", "attend-f16-6-2-64-decode"])
 def test_the_oldest_card_gets_kernels_that_it_can_run(name):
     assert_compiles_well(launches_of(name, TURING))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lesson", [12, 13, 14, 15])
+def test_the_solutions_to_the_exercises_are_real_kernels(lesson):
+    (path,) = (Path(__file__).parents[2] / "tutorials" / "solutions").glob(f"{lesson}_*.py")
+    source, names = path.read_text(encoding="utf-8"), {}
+    exec(source[source.index("\n", source.index("CUDASIM")) : source.index("print(")], names)
+    (kernel,) = [value for value in names.values() if hasattr(value, "py_func")]
+    rows, table, pool = np.zeros((2, 32), "f4"), np.zeros(2, "i4"), np.zeros((2, 1, 4, 32), "f4")
+    arguments = {
+        12: (pool, pool[0], table),
+        13: (rows[0], rows, rows[0]),
+        14: (rows, pool, pool, table, table, 5, 0.5, rows),
+        15: (pool[0], rows, rows),
+    }[lesson]
+    assert ".entry" in compile_once(Variant(kernel, tuple(map(kind_of, arguments)), 32, AMPERE))
 
 
 def test_random_weights_compile():

@@ -1,13 +1,11 @@
-"""The twins in Numba's simulator. It is switched on at import, so they run in a process of their own."""
+"""The twins in Numba's simulator."""
 
 import inspect
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
 from kernel_cases import CASES, QUICK, SLOW, names
-from kernel_harness import assert_close, check_case, in_simulator, switch_simulator_on
+from kernel_harness import assert_close, check_case, in_simulator, simulated_process
 from kernel_properties import PROPERTIES, placement_changes_no_bit
 
 from refimpl import ops
@@ -15,8 +13,8 @@ from refimpl import ops
 
 @pytest.fixture(scope="module")
 def simulate():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=switch_simulator_on) as worker:
-        yield lambda function, *args, **settings: worker.submit(function, *args, **settings).result()
+    with simulated_process() as call:
+        yield call
 
 
 @pytest.mark.parametrize("name", [*names(QUICK), *(pytest.param(name, marks=pytest.mark.slow) for name in names(SLOW))])

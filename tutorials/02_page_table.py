@@ -1,5 +1,5 @@
 # %% [markdown]
-# # The page table
+# # 2. The page table
 #
 # A model remembers a key and a value for every token that it has read. **How can it read a text that is
 # longer than the memory it has for them?**
@@ -9,9 +9,9 @@
 # so this lesson needs no model. It is the class that the engine runs, with chunks of 4 tokens rather than 64.
 
 # %%
-import matplotlib.pyplot as plt
-
 from refimpl import KVFlashError
+from refimpl.course.exercises import check_position_in
+from refimpl.course.pictures import PROTECTED, RESIDENT, canvas, show, tiles
 from refimpl.paging.page_table import PageTable
 
 table = PageTable(blocks=6, chunk=4, sinks=1, tail=2)
@@ -83,16 +83,21 @@ for chunk in range(13):
     moments.append((f"open {chunk}", replay.copy()))
 assert [moment.resident()[1] for _, moment in moments[-4:]] == [2, 2, 7, 8]
 
-figure, axes = plt.subplots(figsize=(9, 3.6), layout="constrained")
-for column, (_, moment) in enumerate(moments):
-    for chunk, block in moment.block_of.items():
-        colour = "#f6c177" if moment.is_protected(chunk) else "#cfe3f5"
-        axes.add_patch(plt.Rectangle((column - 0.45, block - 0.45), 0.9, 0.9, color=colour))
-        axes.text(column, block, chunk, ha="center", va="center")
+
+def in_block(moment, block):
+    for chunk, its_block in moment.block_of.items():
+        if its_block == block:
+            return chunk, PROTECTED if moment.is_protected(chunk) else RESIDENT
+    return "", "white"
+
+
+axes = canvas(3.6)
+tiles(
+    axes, [[in_block(moment, block) for _, moment in moments] for block in range(6)], [f"block {b}" for b in range(6)]
+)
 axes.set_xticks(range(len(moments)), [name for name, _ in moments], rotation=45, ha="right")
-axes.set(xlim=(-0.6, len(moments) - 0.4), ylim=(5.6, -0.6), ylabel="block")
 axes.set_title("Which chunk each block holds (orange: protected; blue: may be evicted)")
-plt.show()
+show()
 
 # %% [markdown]
 # The recalled chunk 2 outlasts chunk 5, and then goes too: a score is news about the text as it was. That is
@@ -123,18 +128,7 @@ for attempt in (lambda: PageTable(blocks=4, chunk=4, sinks=1, tail=2), lambda: t
 # %%
 def position_in(table, slot):
     """Use `table.block_of` (chunk -> block), `table.chunk` and `table.length`."""
-    return None  # your code here
+    raise NotImplementedError("write position_in")
 
 
-def check(position_in):
-    for length in (0, 6, 24, 41):
-        table = PageTable(blocks=6, chunk=4, sinks=1, tail=2, placement_seed=length)
-        table.append(length)
-        held = {table.slot(p): p for p in range(length) if p // 4 in table.block_of}
-        for slot in range(24):
-            if (answer := position_in(table, slot)) != held.get(slot, -1):
-                return f"Not yet. In {table}, slot {slot} should give {held.get(slot, -1)}, not {answer}."
-    return "Right."
-
-
-print(check(position_in))
+print(check_position_in(position_in))

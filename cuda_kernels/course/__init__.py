@@ -1,0 +1,1 @@
+"""For the kernel lessons: a watcher of memory in the simulator, and the exercises' checks."""

@@ -1,0 +1,15 @@
+# build_site.py adds the folders and the navigation.
+site_name: kvflash
+use_directory_urls: false # so that it opens from a folder, with no server
+strict: true
+theme:
+  name: material
+  font: false # they would come from the network
+  features: [navigation.sections, navigation.footer, content.code.copy]
+plugins: [] # search needs a server
+markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
+not_in_nav: /tutorials/solutions/
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn

@@ -1,0 +1,143 @@
+"""The checks of lessons 1 to 11. Each takes the learner's answer and returns "Right." or a hint."""
+
+from collections.abc import Callable
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from refimpl.conformance import check_pager, check_quantisation
+from refimpl.conformance.cases import attention_case
+from refimpl.context import Context
+from refimpl.course.lookup_model import recall
+from refimpl.course.tiny_models import CONFIGS, POOL, random_text, tiny_model
+from refimpl.course.verdicts import exercise, require
+from refimpl.device import CpuDevice
+from refimpl.layout import Heads
+from refimpl.ops.formats import FORMATS
+from refimpl.paging.page_table import PageTable
+from refimpl.paging.pool import Pool
+
+Answer = Callable[..., Any]
+
+
+@exercise
+def check_pool_bytes(pool_bytes: Answer) -> None:
+    for layers, kv_heads, size, slots, kv in product([1, 3], [1, 2], [32, 96], [24], FORMATS):
+        real = Pool(CpuDevice(), slots // 4, layers, Heads(6, kv_heads, size, 1), 4, FORMATS[kv]).memory.nbytes
+        given = pool_bytes(layers, kv_heads, size, slots, kv)
+        require(
+            given == real, f"a real pool of {layers=}, {kv_heads=}, {size=}, {slots=}, {kv=} has {real}, not {given}."
+        )
+
+
+@exercise
+def check_position_in(position_in: Answer) -> None:
+    for length in (0, 6, 24, 41):
+        table = PageTable(blocks=6, chunk=4, sinks=1, tail=2, placement_seed=length)
+        table.append(length)
+        held = {table.slot(position): position for position in range(length) if position // 4 in table.block_of}
+        for slot in range(24):
+            given, right = position_in(table, slot), held.get(slot, -1)
+            require(given == right, f"in {table}, slot {slot} should give {right}, not {given}.")
+
+
+def _attention_over_slots(attention: Answer, **options: Any) -> tuple[np.ndarray, np.ndarray]:
+    """What the learner's function gives for a pool as it lies, and what it should: [D], [D]."""
+    case = attention_case(chunks=(0, 2, 5, 6), chunk=4, unwritten=1, tokens=2, kv_heads=1, group=1, size=32, **options)
+    q, keys, values, blocks, starts, positions, scale, _ = case.inputs.values()
+    held = np.full((6, 4), -1)
+    held[blocks] = starts[:, None] + np.arange(4)
+    with np.errstate(all="ignore"):
+        given = attention(q[0, 0], positions[0], keys.reshape(24, 32), values.reshape(24, 32), held.ravel(), scale)
+    require(np.shape(given) == (32,), "it should return 32 numbers.")
+    return np.asarray(given), case.expected()[0, 0]
+
+
+def _masks_well(attention: Answer) -> None:
+    for options, hint in [
+        ({}, "the answer is wrong. Does the query see itself, and neither the next position nor a slot of -1?"),
+        ({"hidden": "nan"}, "a hidden slot got into the sum, and it held NaN."),
+        ({"scores": "negative", "hidden": "zeros"}, "it fails when all scores are near -110. Subtract the largest."),
+    ]:
+        require(np.allclose(*_attention_over_slots(attention, placement=1, **options), atol=1e-4), hint)
+
+
+check_masked_attention = exercise(_masks_well)
+
+
+@exercise
+def check_relocation(attention: Answer) -> None:
+    _masks_well(attention)
+    results = {_attention_over_slots(attention, placement=seed)[0].tobytes() for seed in range(20)}
+    require(len(results) == 1, f"20 placements gave {len(results)} different results. In what order do you sum?")
+
+
+@exercise
+def check_q8_0(round_trip: Answer) -> None:
+    with np.errstate(all="ignore"):
+        check_quantisation(round_trip, "q8_0", examples=10)
+
+
+@exercise
+def check_bytes_per_token(bytes_per_token: Answer) -> None:
+    for family in CONFIGS:
+        model = tiny_model(family)
+        real, given = Context(model, **POOL).stats.pool_bytes // POOL["pool"], bytes_per_token(model.layout)
+        require(given == real, f"the pool of the tiny {family} has {real} bytes a slot, not {given}.")
+
+
+@exercise
+def check_votes(votes: Answer) -> None:
+    diffuse, sharp = [0.4, 0.2, 0.2, 0.1, 0.1], [0.02, 0.02, 0.9, 0.03, 0.03]
+    scores = np.asarray(votes(np.array([diffuse] * 9 + [sharp])), float)
+    require(scores.shape == (5,), "it should return one score for each chunk.")
+    require(scores.argmax() == 2, "one sharp head should outvote nine diffuse ones.")
+    require(np.isclose(scores[2], (9 * 0.2**8 + 0.9**8) / 10), "a vote is the mean, over heads, of share ** 8.")
+    require(np.isclose(scores[3], 0.9 * scores[2]), "the chunk after the winner should get 0.9 of its vote.")
+    require(scores[4] < 1e-6 and scores[1] < 1e-3, "a vote runs on by one chunk only, and only forwards.")
+
+
+@exercise
+def check_policy(policy: object) -> None:
+    share = recall(policy, length=1026)
+    require(share >= 0.9, f"it answers {share:.0%} of the questions about 1,026 tokens, and should answer 90%.")
+
+
+@exercise
+def check_usable_prefix(usable: Answer) -> None:
+    prompt = random_text(30)
+    for entries, right, hint in [
+        ([], 0, "with no entries"),
+        ([prompt[:8], prompt[:16], prompt[:12]], 16, "the longest wins"),
+        ([prompt[:8], [*prompt[:15], 999]], 8, "an entry cannot be cut back to the part that matches"),
+        ([prompt[:8], [999, *prompt[1:16]]], 8, "every token must match"),
+        ([prompt[:20], prompt[:24]], 20, "the last 8 tokens must be left for the lookahead"),
+        ([prompt[:22]], 22, "an entry may end just where the window begins"),
+    ]:
+        given = usable(entries, prompt, 8)
+        require(given == right, f"{hint}: that gives {right}, not {given}.")
+
+
+@exercise
+def check_guesses_allowed(guesses_allowed: Answer) -> None:
+    asked: dict[int, int] = {}
+
+    class Listening:
+        def propose(self, context: Context, seed: int, n: int) -> list[int]:
+            asked[len(context)] = n
+            return []
+
+    context = Context(tiny_model("llama"), **POOL, tau=7, proposer=Listening(), gate=None)
+    context.feed(random_text(30))
+    list(context.generate(40))
+    for position in range(30, 60):
+        countdown, right = 7 - (position - 30) % 7, asked.get(position, 0)
+        given = guesses_allowed(position, 4, countdown)
+        require(given == right, f"at {position=}, chunk=4 and {countdown=} the engine asks for {right}, not {given}.")
+
+
+@exercise
+def check_my_pager(make_pager: Answer) -> None:
+    make_pager(blocks=6, chunk=4, sinks=1, tail=2).append(40)  # an unfilled gap shows here, and needs no shrinking
+    check_pager(make_pager, examples=50)
