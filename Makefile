@@ -7,7 +7,9 @@ BIN := .venv/bin
 demo: .venv/installed-base
 	$(BIN)/kvflash demo
 
+# An editor needs ipykernel to run a lesson cell by cell.
 course: .venv/installed-tutorials
+	$(BIN)/pip install --quiet ipykernel
 	@echo "Begin with: $(BIN)/python tutorials/01_cache_cost.py"
 
 # The manual and the executed lessons, in build/site.

@@ -46,6 +46,7 @@ def add_page(page: Path) -> None:
 def main() -> None:
     shutil.rmtree(SOURCE, ignore_errors=True)
     shutil.copytree(ROOT / "docs" / "images", SOURCE / "docs" / "images")
+    shutil.copy(ROOT / "docs" / "site.css", SOURCE)
     (SOURCE / "tutorials" / "solutions").mkdir(parents=True)
     for page in [ROOT / "README.md", ROOT / "tutorials" / "README.md", *(ROOT / "docs").glob("*.md")]:
         add_page(page)

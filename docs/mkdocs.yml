@@ -5,9 +5,10 @@ strict: true
 theme:
   name: material
   font: false # they would come from the network
-  features: [navigation.sections, navigation.footer, content.code.copy]
+  features: [navigation.sections, navigation.footer, content.code.copy, toc.integrate]
+extra_css: [site.css]
 plugins: [] # search needs a server
-markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
+markdown_extensions: [tables, pymdownx.highlight: { pygments_lang_class: true }, pymdownx.superfences]
 not_in_nav: /tutorials/solutions/
 validation:
   omitted_files: warn

@@ -4,7 +4,7 @@ import codecs
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from refimpl.errors import KVFlashError, user_path
 
@@ -69,5 +69,9 @@ def writing(path: object) -> Iterator[None]:
 
 
 def private(path: str, flags: int) -> int:
-    """An opener for a new file that only its owner may read."""
-    return os.open(path, flags, 0o600)
+    """An opener for a file that only its owner may read, even if it existed before."""
+    descriptor = os.open(path, flags, 0o600)
+    if os.path.isfile(path):  # and not a pipe or a device
+        with suppress(PermissionError):  # it is someone else's, or the file system has no modes
+            os.chmod(path, 0o600)
+    return descriptor

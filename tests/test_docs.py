@@ -15,8 +15,8 @@ import refimpl
 from refimpl import Context, PrefixCache, conformance, load_model, load_proposer
 from refimpl.cli.main import make_parser
 from refimpl.conformance.answers import OPS
+from refimpl.conformance.rules import RULES
 from refimpl.conformance.trace_format import EVENTS
-from refimpl.conformance.trace_rules import RULES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

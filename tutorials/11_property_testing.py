@@ -109,7 +109,7 @@ assert not any(failed for _, failed in search(Buggy, positive))
 try:
     check_pager(Buggy)
 except BrokenRule as broken:
-    print(broken, *broken.__notes__, sep="\n")
+    print(broken, broken.__notes__[0], sep="\n")
 else:
     raise AssertionError("that should have been caught")
 

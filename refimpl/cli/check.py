@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("vectors").add_argument
     add("--write-vectors", metavar="FOLDER", help="write the inputs, their answers and their tolerances")
     add("--only", nargs="+", metavar="NAME", help="check the vectors whose names start so, such as attention or q8_0")
+    add("--skip", nargs="+", metavar="NAME", help="leave out those whose names start so")
     add("--precision", choices=["f32", "f16", "bf16"], help="of your arithmetic; it sets the tolerance (default: f32)")
     add("--no-same-bits", action="store_true", help="let the last bits depend on where a chunk lies")
 
@@ -26,11 +27,11 @@ def run(args: argparse.Namespace) -> int:
     from refimpl.conformance.vectors import write_vectors
 
     if bool(args.path) == bool(args.write_vectors):
-        raise KVFlashError("give either a trace, a folder of vectors, or --write-vectors FOLDER")
+        raise KVFlashError("give either a trace, a folder of vectors, or --write-vectors FOLDER, before other flags")
     if args.path and os.path.isdir(user_path(args.path)):
         return _check_outputs(args)
-    if args.outputs or args.only or args.precision or args.no_same_bits:
-        raise KVFlashError("OUTPUTS, --only, --precision and --no-same-bits go with an existing folder of vectors")
+    if args.outputs or args.only or args.skip or args.precision or args.no_same_bits:
+        raise KVFlashError("OUTPUTS and the flags for vectors go with an existing folder of vectors")
     if args.write_vectors:
         folder = user_path(args.write_vectors)
         print(f"wrote {write_vectors(folder)} vectors to {folder}; put your outputs in {folder / 'outputs'}")
@@ -48,7 +49,8 @@ def _check_outputs(args: argparse.Namespace) -> int:
 
     folder = user_path(args.path)
     outputs = user_path(args.outputs) if args.outputs else folder / "outputs"
-    verdicts = list(check_outputs(folder, outputs, args.only or [], args.precision or "f32", not args.no_same_bits))
+    choices = args.only or [], args.skip or [], args.precision or "f32", not args.no_same_bits
+    verdicts = list(check_outputs(folder, outputs, *choices))
     for name, passed, remark in verdicts:
         print(f"{'ok   ' if passed else 'WRONG'} {name}: {remark}")
     right = sum(verdict.passed for verdict in verdicts)

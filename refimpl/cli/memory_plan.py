@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import replace
 
+from refimpl.cli.expert_placement import MixtureOnGpu
 from refimpl.cli.flags import policy_name
 from refimpl.device import CPU_DEFAULTS, GPU_DEFAULTS
 from refimpl.errors import KVFlashError
@@ -11,7 +12,6 @@ from refimpl.layout import Recurrent, Sliding
 from refimpl.memory import format_bytes
 from refimpl.models.dflash import is_dflash
 from refimpl.models.load import survey_model
-from refimpl.paging.expert_placement import MixtureOnGpu
 from refimpl.paging.host_store import check_host_memory
 from refimpl.paging.recurrent import state_size
 from refimpl.paging.ring import ring_format

@@ -7,12 +7,12 @@ from typing import Any
 
 from refimpl.cli.arguments import memory_size
 from refimpl.cli.engine import choose_device
+from refimpl.cli.expert_placement import MixtureOnGpu
 from refimpl.cli.flags import add_pool_arguments
 from refimpl.cli.memory_plan import MemoryPlan
 from refimpl.errors import KVFlashError
 from refimpl.layout import LayerMemory, Paged, Recurrent, Shared, Sliding
 from refimpl.memory import format_bytes
-from refimpl.paging.expert_placement import MixtureOnGpu
 
 MARKS = {Paged: "P", Sliding: "w", Recurrent: "d", Shared: "="}
 

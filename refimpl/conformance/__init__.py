@@ -3,6 +3,7 @@
 from refimpl.conformance import strategies
 from refimpl.conformance.cases import Case
 from refimpl.conformance.comparison import WrongOutput
+from refimpl.conformance.judge import check_trace
 from refimpl.conformance.kernel_checks import (
     check_attention,
     check_hadamard,
@@ -11,7 +12,7 @@ from refimpl.conformance.kernel_checks import (
     check_set_rows,
 )
 from refimpl.conformance.pager_machine import check_pager, pager_machine
-from refimpl.conformance.trace_rules import BrokenRule, check_trace
+from refimpl.conformance.rules import BrokenRule
 from refimpl.conformance.trace_writer import tracing
 
 __all__ = [

@@ -16,6 +16,7 @@ class Case:
     about: str
     same_bits_as: str | None = None  # a hard case whose output must be identical to this one's
     ties: tuple[int, ...] = ()  # elements of the output that must be identical to each other
+    slack: float = 0.0  # added to the op's share of error
 
     def expected(self) -> np.ndarray:
         return OPS[self.op].answer(**self.inputs)
@@ -24,7 +25,7 @@ class Case:
         """For each element."""
         op = OPS[self.op]
         largest = np.maximum(np.abs(expected).max(axis=-1, keepdims=True), op.least)
-        return np.broadcast_to(op.shares[PRECISIONS.index(precision)] * largest, expected.shape).copy()
+        return np.broadcast_to((op.shares[PRECISIONS.index(precision)] + self.slack) * largest, expected.shape).copy()
 
 
 def narrow(x: np.ndarray) -> np.ndarray:
@@ -42,6 +43,7 @@ def attention_case(
     group: int = 3,
     size: int = 64,
     window: int = 0,
+    sharpness: int = 1,
     scores: str = "ordinary",
     hidden: str = "old rows",
     placement: int | None = None,
@@ -50,13 +52,13 @@ def attention_case(
     """These `chunks` are resident, and the last lacks `unwritten` rows. The queries are the last `tokens` positions.
 
     `scores` are "ordinary", "negative", "huge" or "tied". Slots that no query sees hold "old rows", "zeros" or "nan".
-    `placement` seeds a shuffle of the blocks.
+    `sharpness`, a power of two, multiplies the usual scale. `placement` seeds a shuffle of the blocks.
     """
     about = ", ".join(f"{name}={value!r}" for name, value in locals().items())
     rng, end = np.random.default_rng(seed), (chunks[-1] + 1) * chunk - unwritten
     q = 2 * rng.standard_normal((tokens, kv_heads * group, size))
     k, v = rng.standard_normal((2, len(chunks) + 2, kv_heads, chunk, size))  # two blocks stay free
-    scale = 2.0 ** -(size.bit_length() // 2)  # a power of two, so that scaling a query rounds nothing
+    scale = sharpness * 2.0 ** -(size.bit_length() // 2)  # a power of two, so that scaling a query rounds nothing
     if scores in ("negative", "huge"):  # by 110 or so, where float32's exp is 0 or infinite
         q[..., 0], k[..., 0] = 8, (14 if scores == "huge" else -14) / scale
     elif scores == "tied":
@@ -79,7 +81,8 @@ def attention_case(
         "scale": scale,
         "window": window,
     }
-    return Case("attention", inputs, about)
+    slack = 5e-4 if scores in ("negative", "huge") else 0  # float32 holds a score of 110 to about 1e-5
+    return Case("attention", inputs, about, slack=slack)
 
 
 def set_rows_case(slots: list[int], shape: tuple[int, int, int, int] = (5, 2, 16, 64), seed: int = 0) -> Case:
@@ -118,8 +121,10 @@ def _attention() -> dict[str, Case]:
         "part-filled": ("the last chunk has one row, and old rows after it", {"unwritten": 15, "placement": 2}),
         "causal": ("a batch that spans two chunks", {"tokens": 19, "unwritten": 5, "placement": 3}),
         "window": ("a sliding window", {"tokens": 5, "window": 21, "unwritten": 2, "placement": 4}),
+        "window-gap": ("a window that reaches across evicted chunks", {"window": 70, "placement": 8}),
+        "scale": ("a scale that is not one over the root of the head's size", {"sharpness": 2}),
         "tied": ("all scores are equal", {"scores": "tied", "unwritten": 7}),
-        "huge": ("scores of about 110, whose exp overflows", {"scores": "huge"}),
+        "huge": ("scores of about 110, which need float32 and a subtracted maximum", {"scores": "huge"}),
         "negative": ("scores of about -110, and zeros in hidden slots", negative | {"unwritten": 9}),
         "nan": ("NaN and infinity in hidden slots", {"hidden": "nan", "tokens": 3, "unwritten": 6, "placement": 5}),
         "nan-window": ("NaN behind the window too", {"hidden": "nan", "window": 13, "unwritten": 6, "placement": 6}),
@@ -145,10 +150,13 @@ def _quantisation(op: str) -> dict[str, Case]:
     ties[2, :3], ties[3, :3] = [9, -9, 1], [-9, 9, 1]
     zeros = np.zeros((2, 64), np.float32)
     zeros[1, 40] = 2**-14
+    peaks = np.arange(1, 256, dtype=np.float32)[:, None]
+    halves = narrow(peaks * np.array([16, *range(-15, 16)]) / 16)
     return {
         f"{op}-plain": replace(rows_case(op), about="random rows"),
         f"{op}-outlier": replace(rows_case(op, outlier=300), about="one channel is 300 times as large"),
         f"{op}-ties": Case(op, {"x": ties}, "values halfway between two codes, and peaks that differ only in sign"),
+        f"{op}-halves": Case(op, {"x": halves}, "values at which x * (1 / scale) and x / scale round apart"),
         f"{op}-zeros": Case(op, {"x": zeros}, "groups of zeros, and a scale that is subnormal in float16"),
     }
 

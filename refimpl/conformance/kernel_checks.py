@@ -39,7 +39,7 @@ def check_attention(fn: Function, *, windows: bool = True, same_bits: bool = Tru
     `windows=False` keeps `window` at 0. `same_bits=False` lets the last bits depend on where the chunks lie.
     """
     if not windows:
-        options["skip"] = [*options.get("skip", ()), "attention-window", "attention-nan-window"]
+        options["skip"] = [*options.get("skip", ()), "attention-window", "attention-window-gap", "attention-nan-window"]
     _check("attention", fn, strategies.attention_cases(windows), same_bits, **options)
 
 

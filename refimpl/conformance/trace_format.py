@@ -1,6 +1,6 @@
 """The lines of a trace, and reading them. docs/conformance.md describes the format.
 
-Whatever is refused here is unreadable. Whether readable lines make sense is for `trace_rules.py` to say.
+Whatever is refused here is unreadable. Whether readable lines make sense is for `judge.py` to say.
 """
 
 import io
@@ -151,7 +151,8 @@ def _objects(file: io.BufferedReader) -> Iterator[tuple[int, dict[str, Any]]]:
         try:
             values = json.loads(line)
         except json.JSONDecodeError as error:
-            raise KVFlashError(f"line {number} is not JSON at column {error.pos + 1} ({error.msg})") from error
+            cause = error.msg.removesuffix(" at").removesuffix(" starting")
+            raise KVFlashError(f"line {number} is not JSON at column {error.pos + 1} ({cause})") from error
         except (ValueError, RecursionError) as error:
             raise KVFlashError(f"line {number} has a number that is too long, or is nested too deeply") from error
         if type(values) is not dict:

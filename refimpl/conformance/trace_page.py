@@ -1,11 +1,14 @@
 """A trace as one web page that steps through it. `trace_page.html` is the page; this fills in its data."""
 
 import json
+from collections import deque
+from contextlib import suppress
 from importlib import resources
 from typing import Any
 
+from refimpl.conformance.judge import Judge
+from refimpl.conformance.rules import BrokenRule
 from refimpl.conformance.trace_format import Line, open_trace, written_score
-from refimpl.conformance.trace_rules import BrokenRule, Judge
 from refimpl.errors import KVFlashError, user_path
 from refimpl.paging.snapshot import FilePath
 from refimpl.text_files import private, writing
@@ -13,14 +16,14 @@ from refimpl.text_files import private, writing
 MOST_STEPS, MOST_CHUNKS = 200_000, 20_000  # beyond these a browser crawls
 
 
-def write_page(trace: FilePath, page: FilePath) -> BrokenRule | None:
+def write_page(trace: FilePath, page: FilePath, text: bool = True) -> BrokenRule | None:
     """The page of a wrong trace ends at the line that is wrong. That rule is returned."""
     steps: list[dict[str, Any]] = []
     texts: dict[int, str] = {}
     broken, chunks = None, 0
 
     def noting_text(line: Line) -> Line:
-        if line["event"] == "text":
+        if text and line["event"] == "text":
             texts[line["chunk"]] = line["text"]
         return line
 
@@ -32,13 +35,17 @@ def write_page(trace: FilePath, page: FilePath) -> BrokenRule | None:
                 chunks = max(chunks, judge.ledger.chunks)
                 if why:
                     steps.append(line | {"why": why, "scores": [*map(written_score, line.get("scores", []))]})
-                if len(steps) > MOST_STEPS or max(chunks, header.blocks + header.spare) > MOST_CHUNKS:
-                    raise KVFlashError(f"a page takes {MOST_STEPS:,} moves, and {MOST_CHUNKS:,} chunks or blocks")
+                if len(steps) > MOST_STEPS or chunks > MOST_CHUNKS:
+                    break
         except BrokenRule as error:
             broken = error
             steps.append({"event": "error", "line": error.line, "why": str(error)})
-            for _ in lines:  # the texts may come last
-                pass
+            with suppress(KVFlashError):  # an engine that went wrong may have left half a line
+                deque(lines, maxlen=0)  # the texts may come last
+    if len(steps) > MOST_STEPS or max(chunks, header.blocks + header.spare) > MOST_CHUNKS:
+        raise KVFlashError(
+            f"the trace is too large to draw: a page takes {MOST_STEPS:,} moves and {MOST_CHUNKS:,} chunks"
+        )
 
     # With no "<" in it, nothing in the data can end its element or begin another.
     data = json.dumps({"header": header._asdict(), "chunks": chunks, "steps": steps, "texts": texts})

@@ -1,9 +1,10 @@
 """The hard cases as safetensors files, for an engine in any language, and the check of what it makes of them."""
 
+import fnmatch
 import json
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from pathlib import Path
+from tokenize import TokenError
 from typing import NamedTuple
 
 import ml_dtypes  # noqa: F401  (it teaches NumPy bfloat16)
@@ -43,7 +44,7 @@ def write_vectors(folder: Path) -> int:
     files = {folder / f"{name}.safetensors": case for name, case in hard_cases().items()}
     with writing(folder):
         for path in files:
-            if path.exists() and _read(path)[0].get("format") != FORMAT:
+            if path.exists() and path.stat().st_size and FORMAT.encode() not in path.read_bytes()[:4096]:
                 raise KVFlashError(f"{path} exists and is not a vector; choose another folder")
         (folder / "outputs").mkdir(parents=True, exist_ok=True)
         for path, case in files.items():
@@ -57,10 +58,10 @@ def write_vectors(folder: Path) -> int:
 
 
 def check_outputs(
-    folder: Path, outputs: Path, only: list[str], precision: str = "f32", same_bits: bool = True
+    folder: Path, outputs: Path, only: list[str], skip: list[str], precision: str, same_bits: bool
 ) -> Iterator[Verdict]:
-    """A verdict for each vector whose name starts with one of the patterns in `only`. A missing output fails."""
-    vectors = _chosen(folder, only, precision)
+    """A verdict for each vector whose name starts with a pattern in `only`, if any, and with none in `skip`."""
+    vectors = _chosen(folder, only, skip, precision)
     paths = {name: [p for suffix in OUTPUT_SUFFIXES if (p := outputs / f"{name}{suffix}").exists()] for name in vectors}
     if not any(paths.values()):
         raise KVFlashError(f"{outputs} holds no outputs; write NAME{', NAME'.join(OUTPUT_SUFFIXES)} for each vector")
@@ -69,7 +70,7 @@ def check_outputs(
     for name, vector in vectors.items():
         try:
             if name not in results:
-                raise WrongOutput("there is no output; leave it out with --only if that is meant")
+                raise WrongOutput("there is no output; leave it out with --only or --skip if that is meant")
             used = compare(vector.op, results[name], vector.expected, vector.tolerance)
             if same_bits:
                 compare_ties(results[name], vector.ties)
@@ -88,15 +89,16 @@ def _as_tensor(value: np.ndarray | float) -> np.ndarray:
     return np.array([value], np.int32 if isinstance(value, int) else np.float32)
 
 
-def _chosen(folder: Path, only: list[str], precision: str) -> dict[str, Vector]:
+def _chosen(folder: Path, only: list[str], skip: list[str], precision: str) -> dict[str, Vector]:
     vectors = {path.stem: _read_vector(path, precision) for path in sorted(folder.glob("*.safetensors"))}
     if not vectors:
         raise KVFlashError(f"{folder} holds no vectors; make them with --write-vectors")
-    chosen = set()
-    for pattern in only or [""]:
-        if not (matching := [name for name in vectors if fnmatchcase(name, f"{pattern}*")]):
-            raise KVFlashError(f"no vector's name starts with {pattern}; the ops are {', '.join(OPS)}")
-        chosen.update(matching)
+    matching = {pattern: set(fnmatch.filter(vectors, f"{pattern}*")) for pattern in ["", *only, *skip]}
+    if unknown := [pattern for pattern, names in matching.items() if not names]:
+        raise KVFlashError(f"no vector's name starts with {unknown[0]}; the ops are {', '.join(OPS)}")
+    chosen = set().union(*(matching[pattern] for pattern in only or [""])).difference(*(matching[p] for p in skip))
+    if not chosen:
+        raise KVFlashError("--skip leaves no vector to check")
     return {name: vector for name, vector in vectors.items() if name in chosen}
 
 
@@ -130,7 +132,7 @@ def _read_output(paths: list[Path], expected: np.ndarray) -> np.ndarray:
         raise KVFlashError(f"both {path} and {others[0].name} exist; remove the one that is stale")
     try:
         if path.suffix == ".npy":
-            return np.load(path, mmap_mode="r").astype(np.float64, casting="same_kind")
+            return np.lib.format.open_memmap(path, mode="r").astype(np.float64, casting="same_kind")
         if path.suffix == ".f32":
             if (size := path.stat().st_size) != 4 * expected.size:
                 raise ValueError(f"it has {size:,} bytes, and float32 {list(expected.shape)} has {4 * expected.size:,}")
@@ -139,5 +141,5 @@ def _read_output(paths: list[Path], expected: np.ndarray) -> np.ndarray:
         if "output" not in tensors and len(tensors) != 1:
             raise ValueError('it needs a tensor named "output"')
         return tensors["output" if "output" in tensors else next(iter(tensors))].astype(np.float64)
-    except (OSError, ValueError, TypeError, EOFError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, EOFError, SyntaxError, TokenError, OverflowError) as error:
         raise KVFlashError(f"cannot read the output {path}: {error}") from error

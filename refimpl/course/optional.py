@@ -3,9 +3,8 @@
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
-
-from huggingface_hub import try_to_load_from_cache
 
 from refimpl.models.load import load_model
 from refimpl.models.model import Model
@@ -15,6 +14,9 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def real_model() -> Model | None:
     """SmolLM2, if it is on this machine already. A lesson never downloads it."""
+    with warnings.catch_warnings(action="ignore"):  # in a notebook, its progress bars ask for widgets
+        from huggingface_hub import try_to_load_from_cache
+
     weights = try_to_load_from_cache(SMOLLM, "model.safetensors")
     if isinstance(weights, str) and Path(weights).with_name("tokenizer.json").exists():
         return load_model(Path(weights).parent)

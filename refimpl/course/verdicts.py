@@ -14,7 +14,7 @@ def exercise(check: Callable[[Any], None]) -> Callable[[Any], str]:
         try:
             check(answer)
         except AssertionError as hint:
-            return "\n".join([f"Not yet: {hint}", *getattr(hint, "__notes__", [])])
+            return "\n".join([f"Not yet: {hint}", *getattr(hint, "__notes__", [])[:1]])
         except Exception as raised:
             error = raised.__cause__ or raised  # a policy's errors come wrapped
             if isinstance(error, NotImplementedError):

@@ -68,6 +68,52 @@ def test_the_worst_element_is_located():
         check_attention(attention)
 
 
+@pytest.mark.parametrize(
+    ("name", "misread"),
+    [
+        ("scale", lambda q, k, v, blocks, starts, at, scale, window: (blocks, starts, at, q.shape[2] ** -0.5, window)),
+        (
+            "window-gap",
+            lambda q, k, v, blocks, starts, at, scale, window: (
+                blocks,
+                *closed_up(starts, at, k.shape[2]),
+                scale,
+                window,
+            ),
+        ),
+    ],
+)
+def test_the_hard_cases_alone_catch_an_ignored_argument(name, misread):
+    with pytest.raises(WrongOutput, match=f"attention-{name} "):
+        check_attention(lambda *inputs: OURS["attention"](*inputs[:3], *misread(*inputs)), examples=0)
+
+
+def closed_up(starts, positions, chunk):
+    """As if nothing had been evicted."""
+    together = chunk * np.arange(len(starts))
+    return together, positions - starts[-1] + together[-1]
+
+
+@pytest.mark.parametrize("windows", [True, False])
+def test_other_float32_arithmetic_passes(windows):
+    def attention(q, *rest):
+        """The scale goes in with log2(e), as for an exp2, which rounds every query."""
+        return OURS["attention"](q * np.float32(np.log2(np.e)), *rest[:-2], rest[-2] * np.log(2), rest[-1])
+
+    check_attention(attention, windows=windows)
+
+
+def test_the_hard_cases_tell_a_division_from_ggmls_reciprocal():
+    def q8_0(x):
+        groups = x.reshape(-1, 32)
+        scales = np.abs(groups).max(axis=1, keepdims=True) / np.float32(127)
+        steps = (groups / np.where(scales, scales, 1)).astype(float)
+        return (np.sign(steps) * np.floor(np.abs(steps) + 0.5) * scales.astype(np.float16)).reshape(x.shape)
+
+    with pytest.raises(WrongOutput, match="q8_0-halves"):
+        check_quantisation(q8_0, "q8_0", examples=0)
+
+
 def test_slot_order_is_told_from_a_wrong_answer():
     def in_slot_order(q, keys, values, blocks, starts, *rest):
         """Our op wants a rising table only to cut off hidden slots, so those are cleared here."""

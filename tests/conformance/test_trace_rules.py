@@ -6,7 +6,7 @@ import pytest
 from trace_tools import HEADER, SAMPLE, read, strangers_trace, write
 
 from refimpl.conformance import BrokenRule, check_trace
-from refimpl.conformance.trace_rules import RULES
+from refimpl.conformance.rules import RULES
 
 
 @pytest.fixture
@@ -94,6 +94,14 @@ LAST_LINE_BREAKS = [
     ("reselect", [FOR_1_AND_4, move("page_in", 30, 1, 3)]),
     ("reselect", [FOR_1_AND_4, move("page_out", 30, 3, 3), move("page_in", 30, 2, 3)]),
     ("reselect", [reselect(0, 9, 1, 1, 1, 0, 0, 0), move("page_out", 30, 3, 3), move("page_in", 30, 2, 3)]),
+    ("reselect", [FOR_1_AND_4, move("page_out", 32, 3, 3)]),
+    ("reselect", [at(30, "restore", scored=[99], scores=[1])]),
+    ("position", [at(30, "generate"), at(30, "generate")]),
+    (
+        "countdown",
+        [at(29, "countdown", tokens=2), reselect(0, 0, 0, 1, 1, 0, 0, 0, lookahead=True), at(31, "generate")],
+    ),
+    ("pin", [PIN, move("page_out", 32, 3, 3)]),
     ("pin", [PIN, at(31, "generate")]),
     ("rewind", [at(27, "rewind")]),
     ("rewind", [at(30, "pin", start=0, stop=1), at(29, "rewind")]),

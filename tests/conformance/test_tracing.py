@@ -1,6 +1,7 @@
 """Our own traces are valid, say what happened, and change nothing."""
 
 import json
+import shutil
 from collections import Counter
 
 import pytest
@@ -89,14 +90,26 @@ def test_where_the_page_goes(kvflash, tmp_path, monkeypatch):
 
 def test_bad_input_overwrites_nothing(kvflash, tmp_path):
     (kept := tmp_path / "kept.jsonl").write_bytes(SAMPLE.read_bytes())
+    copied = shutil.copytree(tiny("llama"), tmp_path / "model")
     for arguments, words in [
         ([tiny("llama"), "--prompt", "Hi"], "say where"),
         ([tiny("llama"), "--raw", "--prompt", "", "--out", kept], "empty"),
-        ([tiny("llama"), "--prompt-file", kept, "--out", kept], "is the input"),
+        ([tiny("llama"), "--prompt-file", kept, "--out", kept], "is an input"),
         ([tiny("llama"), "--prompt", "Hi", "--out", tmp_path / "no" / "trace"], "cannot write"),
-        ([kept, "--html", kept], "is the input"),
+        ([kept, "--html", kept], "is an input"),
         ([kept], "--html"),
-        ([tmp_path / "none.jsonl", "--html", kept], "cannot read the trace"),
+        ([SAMPLE, "--html", "--out", kept], "a trace's name"),
+        ([copied, "--prompt", "Hi", "--out", copied / "config.json"], "is an input"),
+        ([tmp_path / "none.jsonl", "--html"], "cannot read the trace"),
     ]:
         status, _, err = kvflash("trace", *arguments)
         assert status == 2 and words in err and kept.read_bytes() == SAMPLE.read_bytes()
+
+
+def test_a_crashed_engines_trace_is_drawn_in_private_and_without_its_text(kvflash, tmp_path):
+    header, *lines = SAMPLE.read_text(encoding="utf-8").splitlines()
+    (tmp_path / "trace").write_text("\n".join([header, *lines[1:], '{"event": "op']))
+    (page := tmp_path / "page.html").touch(0o644)
+    for flags, shown in [([], True), (["--no-text"], False)]:
+        assert kvflash("trace", tmp_path / "trace", "--html", page, *flags)[0] == 1
+        assert ('"The "' in page.read_text(encoding="utf-8")) == shown and page.stat().st_mode & 0o077 == 0

@@ -42,7 +42,7 @@ def outputs(vectors, tmp_path):
 
 def test_right_outputs_pass(kvflash, vectors):
     status, out, _ = kvflash("check", vectors)
-    assert status == 0 and out.endswith("30 of 30 are right\n")
+    assert status == 0 and out.endswith("34 of 34 are right\n")
     assert load_file(vectors / "attention-nan.safetensors")["expected"].dtype == np.float64
 
 
@@ -61,6 +61,7 @@ def test_a_missing_output_fails_unless_it_is_left_out(kvflash, vectors, outputs)
     (outputs / "q4_0-ties.safetensors").unlink()
     assert kvflash("check", vectors, outputs)[0] == 1
     assert kvflash("check", vectors, outputs, "--only", "attention", "q8_0")[0] == 0
+    assert kvflash("check", vectors, outputs, "--skip", "q4_0-ties")[0] == 0
 
 
 def test_the_last_bits_may_not_depend_on_placement(kvflash, vectors, outputs):
@@ -82,7 +83,9 @@ def test_other_files_and_types(kvflash, vectors, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".npy", ".f32"])
-@pytest.mark.parametrize("content", [b"", b"\x93NUMPY\x01\x00 and so on"])
+@pytest.mark.parametrize(
+    "content", [b"", b"\x93NUMPY\x01\x00 and so on", b"PK\x03\x04", b'\x93NUMPY\x01\x00\x0f\x00{"descr": ((  \n']
+)
 def test_an_unreadable_output_gives_status_2(kvflash, vectors, tmp_path, suffix, content):
     (tmp_path / f"q8_0-plain{suffix}").write_bytes(content)
     status, _, err = kvflash("check", vectors, tmp_path)
@@ -96,6 +99,7 @@ def test_what_checks_nothing_is_refused(kvflash, vectors, outputs, tmp_path):
         ([outputs], "not a vector"),
         ([vectors, "--only", "softmax"], "softmax"),
         (["--write-vectors", outputs], "is not a vector"),
+        ([vectors, "--skip", "*"], "no vector"),
         ([], "give either"),
     ]:
         status, _, err = kvflash("check", *arguments)

@@ -7,9 +7,9 @@ from checkpoint_tools import FIXTURES, VARIANTS
 from checkpoints import tiny_model
 
 from refimpl import Context, KVFlashError, load_model
+from refimpl.cli.expert_placement import MIB, MixtureOnGpu, Placement
 from refimpl.cli.main import main
 from refimpl.device import CpuDevice
-from refimpl.paging.expert_placement import MIB, MixtureOnGpu, Placement
 
 
 def worked_example(max_ctx, drafter=False, gpu=16384):
