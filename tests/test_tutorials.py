@@ -73,6 +73,8 @@ def test_its_solution_is_right(lesson, tmp_path):
         (6, "kv_heads", "query_heads", "tiny llama"),
         (7, "**8", "", "outvote"),
         (8, " * scales", "", "should answer 90%"),
+        (8, "np.packbits(keys > 0, axis=1)", "keys", "48 at most"),
+        (11, "(0, 0) if", "(1, -math.inf) if", "the last call breaks"),
         (9, "prompt[:-window]", "prompt", "lookahead"),
         (10, ", countdown) - 1", ", 99) - 1", "the engine asks for"),
         (11, "self.chunks - 1 - self.tail", "self.chunks - self.tail", "rule `"),

@@ -30,8 +30,9 @@ assert table.resident() == [0, 1, 2]
 #
 # ## The first eviction
 #
-# Some chunks are *protected*: the first (the *sink*, on which models park spare attention), the one being
-# written (the *head*), and the two before that (the *tail*).
+# Some chunks are *protected*: the first (the *sink*, on which models park spare attention), the one being written
+# (the *head*, which has nothing to do with an attention head), and the two before that (the *tail*). A user can also
+# *pin* a range of positions, such as a system prompt, to protect its chunks.
 #
 # **Predict.** Fourteen more tokens fill the pool. Which chunk leaves when position 24 arrives, and which slot
 # does that position get?

@@ -108,8 +108,8 @@ assert np.isnan(zero_where_hidden @ all_values).all()
 #
 # ## Exercise
 #
-# Write attention for one query over the pool as it lies. The checker puts NaN in the hidden slots, and makes every
-# score very negative.
+# Write attention for one query over the pool as it lies. A score is `scale * query @ key`. The checker puts NaN in
+# the hidden slots, and makes every score very negative.
 
 
 # %%

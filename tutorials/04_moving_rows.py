@@ -40,7 +40,8 @@ assert abs(score(30, 5) - score(130, 105)) < 1e-3 < abs(score(30, 5) - score(30,
 # The first: only the distance counts. No slot appears in that sum, so a stored row means the same wherever it lies.
 # Paging is copying bytes, and nothing is computed again.
 #
-# `placement_seed` shuffles the order in which a context hands out its blocks.
+# `POOL` is the pool of lesson 2, with 6 blocks of 4 and a tail of 2. `placement_seed` shuffles the order in which a
+# context hands out its blocks.
 #
 # **Predict.** How far apart are the logits under two placements?
 

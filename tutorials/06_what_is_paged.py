@@ -10,7 +10,7 @@
 # | Kind | It remembers | Found in |
 # |---|---|---|
 # | `Paged` | a key and a value for every token | all |
-# | `Recurrent` | one matrix for each head, which every token updates (gated DeltaNet) | Qwen3.5 and 3.6 |
+# | `Recurrent` | a matrix a head, which every token updates (DeltaNet) | the *hybrid* Qwens, 3.5 and 3.6 |
 # | `Sliding` | the keys and values of the last few tokens, in a ring | Gemma, Laguna |
 # | `Shared` | nothing: it reads an earlier layer's rows | the small Gemmas |
 #

@@ -63,6 +63,8 @@ def draw_scores(contexts):
 
 
 draw_scores({policy: results[policy][1] for policy in ("qk", "drafter", "scan")})
+by_qk = results["qk"][1].scores
+assert max(by_qk[1], by_qk[3]) < by_qk[2] < by_qk[18]
 
 # %% [markdown]
 # In the maps, `#` is resident and `.` is on the host, and the fact is `F` or `f`.
@@ -93,8 +95,8 @@ draw_scores({"qk": results["qk"][1], "without RoPE": context})
 
 # %% [markdown]
 # Nothing, and the fact wins. `scan` removes the slope in another way, by turning the queries to the same distance
-# from every chunk, and it reads every key so that none is diluted. That costs more, so it runs only every 64 tokens
-# or more.
+# from every chunk, and it reads every key so that none is diluted. That costs more, so reselects are at least `tau`
+# generated tokens apart, 64 by default.
 #
 # ## Break it: no lookahead
 #

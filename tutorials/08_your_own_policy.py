@@ -107,8 +107,8 @@ assert stale < 0.6
 #
 # ## Exercise
 #
-# Give the signs back their loudness. Keep one more number for each key, and answer 90% of the questions at 1,026
-# tokens.
+# Give the signs back their loudness. Keep one more number for each key, such as its average size, and answer 90% of
+# the questions at 1,026 tokens.
 
 
 # %%

@@ -5,7 +5,7 @@
 # one that never stopped?**
 #
 # The model is a tiny hybrid Qwen with random weights. We stop it at an awkward moment: in the middle of a chunk, and
-# between two reselects.
+# between two reselects, which `tau=8` puts 8 tokens apart.
 #
 # **Predict.** Its pool holds 6 chunks, and the text has 14. How many are in the file?
 
@@ -112,7 +112,7 @@ else:
 #
 # A prefix cache is a folder of snapshots, found by their tokens. A state cannot be cut back (lesson 6), so an entry
 # serves only a prompt that begins with *all* of it. And it must end before the lookahead window, which here is the
-# last 8 tokens.
+# last 8 tokens. A prompt is read in *batches*, here of 4 tokens, and an entry ends where a batch does.
 #
 # **Predict.** Two questions of 5 tokens follow the same document of 50. How many tokens does the second get from the
 # cache?
@@ -129,12 +129,12 @@ assert reused == [0, 44]
 scratch.cleanup()
 
 # %% [markdown]
-# 44: the window starts at 47, and entries end where a batch does, at a multiple of 4. That is what gives a hit the
-# very bits of a cold run.
+# 44: the window starts at 47, and that is the last multiple of 4 before it. Ending with a batch is what gives a hit
+# the very bits of a cold run.
 #
 # ## Exercise
 #
-# Write the look-up.
+# Write the look-up. The prompt must begin with the whole entry, and have at least `window` tokens after it.
 
 
 # %%

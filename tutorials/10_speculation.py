@@ -54,7 +54,7 @@ assert guessed.stats.page_outs == plain.stats.page_outs > 0
 #
 # ## Break it: let a guess open a chunk
 #
-# One thing cannot be hidden by position. Here is a full pool with 23 tokens in it, on integers alone.
+# One thing cannot be hidden by position. Here is a full pool with 22 tokens in it, on integers alone.
 #
 # **Predict.** We append a token and three guesses. All three are wrong, so we set the length back. What has changed?
 
@@ -66,7 +66,7 @@ table.length = 23
 assert 1 not in table.resident()
 
 # %% [markdown]
-# The guesses opened chunk 6, and that evicted chunk 1. Positions 22 and 23 should still see it, and now they do not,
+# The guesses opened chunk 6, and that evicted chunk 1. Position 23 should still see it, and now it does not,
 # so the text depends on what was guessed. Our cure is plain: guesses stop at the end of the chunk, and before the
 # next reselect.
 #
@@ -76,8 +76,8 @@ assert 1 not in table.resident()
 # plain steps. To make this cell repeatable it gets a make-believe clock: a pass costs 1, and each further token in it
 # 0.1.
 #
-# **Predict.** The lies begin at position 110. How many rounds does the gate sit through before it closes? And how
-# does it find out that they have ended?
+# **Predict.** The lies begin at position 110. Once the gate has closed, nothing is guessed. How can it find out that
+# they have ended?
 
 
 # %%
@@ -100,6 +100,8 @@ in_lies = {name: run[np.isin(run[:, 0], LIES)] for name, run in runs.items()}
 for name, run in runs.items():
     print(f"{name:8} costs {run[:, 2].sum():.0f} in all, and {in_lies[name][:, 2].sum():.0f} for {len(LIES)} lies")
 assert in_lies["gate"][:, 2].sum() < 1.1 * len(LIES) < 1.3 * len(LIES) < in_lies["no gate"][:, 2].sum()
+pauses = np.diff(runs["gate"][runs["gate"][:, 1] > 1, 0]) - 1
+assert (pauses[pauses > 8] // 32).tolist() == [1, 2]
 assert all(run[:, 2].sum() < 256 for run in runs.values())
 
 panels = canvas(3.8, rows=2, sharex=True)
@@ -112,9 +114,9 @@ panels[1].set_xlabel("position")
 show()
 
 # %% [markdown]
-# A handful, since it goes by a moving mean. Then it tries again for two rounds, after 32 tokens, then after 64, and
-# so on. Through the lies, that holds the loss to under 10%, where it was over 30%. The price is that it notices their
-# end late.
+# It closes after a few rounds, as it goes by a moving mean, and then it just tries again: after 32 tokens, then after
+# 64, and so on. Through the lies, that holds the loss to under 10%, where it was over 30%. The price is that it
+# notices their end late.
 #
 # ## Exercise
 #

@@ -103,7 +103,8 @@ assert not any(failed for _, failed in search(Buggy, positive))
 # what it has been seen to catch, which is why this project keeps [a gallery of planted
 # bugs](../docs/testing.md#planted-bugs).
 #
-# A stronger test knows the rules. `check_pager` mixes appends, reselects and pins, and has every move judged:
+# A stronger test knows the rules. `check_pager` mixes appends, reselects and pins, and has every move judged. It
+# numbers the calls as lines:
 
 # %%
 try:
@@ -119,7 +120,8 @@ else:
 # The bookkeeping and the pins are here. Fill in the four gaps, and let `check_pager` find what you missed.
 #
 # - The sinks, the head, the `tail` chunks before it and the pinned chunks are protected.
-# - First to leave are the chunks scored NaN, then the lowest scores, then the chunks with no score, oldest first.
+# - First to leave are the chunks scored NaN, then the lowest scores, then the chunks with no score, oldest first. A
+#   score may be infinite.
 # - When a chunk opens, it is the head already. If no block is free, one chunk leaves.
 # - A reselect is skipped while every chunk is resident. Otherwise it replaces `scores` with those of the unprotected
 #   chunks, and fills the blocks that are not protected with the best. Page-outs go first.

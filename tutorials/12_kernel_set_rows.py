@@ -7,7 +7,8 @@
 # A *kernel* is a function that a GPU runs in many *threads* at once. They come in *thread blocks*, and each finds its
 # share of the work from two numbers: its own within the thread block, and the thread block's within the *grid*. (A
 # thread block has nothing to do with a block of the pool.) Numba's simulator runs kernels as plain Python, so you
-# need no GPU, and `print` works inside them. All data here is random.
+# need no GPU, and `print` works inside them. But write them as a GPU needs them: loops, `if` and `math`, on one
+# number at a time, with no NumPy. All data here is random.
 #
 # **Predict.** What does this one write?
 
@@ -85,8 +86,8 @@ show()
 
 # %% [markdown]
 # 128, and 1. In rung 3 a warp reads a whole group in one request. Its threads then find the largest number by
-# *shuffles*, which pass values between the registers of a warp without touching memory. The [measured
-# times](../docs/performance.md#the-ladders) follow these counts.
+# *shuffles*, which pass values between the *registers* of a warp, where each thread keeps its own variables, without
+# touching memory. The [measured times](../docs/performance.md#the-ladders) fall in the same order.
 #
 # ## Break it
 #

@@ -1,9 +1,9 @@
 # %% [markdown]
 # # 13. Shared memory and barriers: QK scoring
 #
-# The `qk` policy wants the cosine between each query head and each chunk's mean key. A cosine is a sum, and every
-# chunk meets the same queries. **How do threads work on one sum together, and how do they avoid reading the same
-# thing again?**
+# The `qk` policy wants the cosine between each query head and each chunk's mean key, its *summary*. A cosine is a
+# sum, and every chunk meets the same queries. **How do threads work on one sum together, and how do they avoid
+# reading the same thing again?**
 #
 # By *shared memory*: a small, fast array that one thread block has to itself. All data here is random.
 
@@ -11,6 +11,8 @@
 import os
 
 os.environ["NUMBA_ENABLE_CUDASIM"] = "1"  # before Numba is imported
+
+import math
 
 import numpy as np
 
@@ -92,6 +94,8 @@ print(races[0])
 assert len(races) == 20
 
 # %% [markdown]
+# In all 20.
+#
 # ## The ladder
 #
 # In `cuda_kernels/ops/qk/`, rung 1 has a thread for each chunk. Rung 2 has a warp for each cosine, which adds up as
@@ -121,8 +125,8 @@ assert counts["rung2_warp_per_cosine"] == [576, 576] and counts["rung3_shared_qu
 # ## Exercise
 #
 # Write the cosine between one query and each summary. There is a thread block for each chunk, with a thread for each
-# of the 32 dimensions. You need three sums: of `q * k`, `q * q` and `k * k`. A thread may read the summary only once,
-# and the checker looks for races.
+# of the 32 dimensions. You need three sums: of `q * k`, `q * q` and `k * k`. Use `math.sqrt`. A thread may read the
+# summary only once, and the checker looks for races.
 
 
 # %%

@@ -94,7 +94,8 @@ assert np.isclose(answers @ mass / mass.sum(), right)
 # - **Rung 7** loads up to 16 bytes at a time, and unpacks quantised rows in registers.
 # - **Rung 8** gives both products to the *tensor cores*, where a warp multiplies two small float16 matrices in one
 #   instruction. The engine decodes with it.
-# - **Rung 9** is for prefill. It unpacks each tile of keys once, into shared memory, for 128 queries or more.
+# - **Rung 9** is for *prefill*, the reading of a prompt. It unpacks each tile of keys once, into shared memory, for
+#   128 queries or more.
 #
 # They use single GPU instructions, each of which has a Python twin in `cuda_kernels/primitives.py`. So they too run
 # here, on float16 rows:

@@ -38,11 +38,12 @@ def _unwritten(*shape: int) -> np.ndarray:
 
 @exercise
 def check_set_rows_kernel(kernel: Kernel) -> None:
-    for slots, hint in [
-        ([9, 2, 23], "Which block and row is a slot?"),
-        ([0, -1, 14, 24], "Skip a slot outside the pool."),
+    for slots, chunk, hint in [
+        ([9, 2, 23], 4, "Which block and row is a slot?"),
+        ([9, 2, 17], 3, "Chunks are of 3 here."),
+        ([0, -1, 14, 24], 4, "Skip a slot outside the pool."),
     ]:
-        pool, x, at = set_rows_case(slots, shape=(6, 2, 4, SIZE)).inputs.values()
+        pool, x, at = set_rows_case(slots, shape=(6, 2, chunk, SIZE)).inputs.values()
         inside = (at >= 0) & (at < 24)
         right = answers.set_rows(pool, x[inside], at[inside])
         traffic = _run(kernel, x.shape[:2], pool, x, at)
@@ -60,7 +61,7 @@ def check_cosines_kernel(kernel: Kernel) -> None:
         case = qk_case(chunks=3, layers=1, kv_heads=1, group=1, size=SIZE, seed=seed)
         query, summaries, out = case.inputs["query"].ravel(), case.inputs["summaries"][:, 0, 0], _unwritten(3)
         traffic = _run(kernel, (3,), query, summaries, out)
-        _compare("out", out, case.expected(), "Are all three sums over all 32 threads?")
+        _compare("out", out, case.expected(), "A cosine is sum(q k) / sqrt(sum(q q) * sum(k k)), over all 32.")
         most = traffic.longest_chain("summaries")
         require(most == 1, f"the answer is right, but a thread reads the summary {most} times. Once will do.")
     print(traffic)
@@ -69,7 +70,7 @@ def check_cosines_kernel(kernel: Kernel) -> None:
 @exercise
 def check_attention_kernel(kernel: Kernel) -> None:
     cases: list[tuple[dict[str, Any], str]] = [
-        ({}, "Do you follow the table, and stop at the query's position?"),
+        ({}, "Scale the scores, use `block` and `kv_head`, shrink the sums, and stop at the query's position."),
         ({"hidden": "nan"}, "A hidden slot was read, and it held NaN."),
         ({"scores": "negative", "hidden": "zeros"}, "All scores are near -110 here. Where does your maximum start?"),
         ({"scores": "huge"}, "All scores are near 110 here. Subtract the maximum."),
@@ -81,10 +82,9 @@ def check_attention_kernel(kernel: Kernel) -> None:
         out = _unwritten(4, SIZE)
         traffic = _run(kernel, (4,), q[0], keys, values, blocks, starts, int(positions[0]), scale, out)
         _compare("out", out, case.expected()[0], hint)
-        reads, needed = traffic.reads("keys"), 4 * 10 * SIZE
-        require(
-            reads <= needed, f"it is right, but makes {reads:,} reads of keys, and {needed:,} will do. Share scores."
-        )
+        for array in ("keys", "values"):
+            reads, needed = traffic.reads(array), 4 * 10 * SIZE
+            require(reads <= needed, f"it is right, but makes {reads:,} reads of {array}, and {needed:,} will do.")
     print(traffic)
 
 
@@ -92,7 +92,7 @@ def check_attention_kernel(kernel: Kernel) -> None:
 def check_combine_kernel(kernel: Kernel) -> None:
     for offset, hint in [
         (0, "Weigh each split by its share of the mass."),
-        (-110, "The log masses are near -110 here."),
+        (-500, "The log masses are near -500 here."),
     ]:
         rng = np.random.default_rng(-offset)
         scores, values = offset + 2 * rng.standard_normal((2, 3, 4)), rng.standard_normal((2, 3, 4, SIZE))

@@ -13,8 +13,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from operator import attrgetter
 from types import CodeType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 from unittest.mock import patch
 
 import numpy as np
@@ -179,6 +180,9 @@ class _Watched:
         self._launch.note(self, self._cells_at(index), writes=True)
         self._data[index] = value
 
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        raise TypeError("NumPy does not run in a kernel; index the array down to one number, and use `math`")
+
     def _cells_at(self, index: Any) -> np.ndarray:
         parts = index if isinstance(index, tuple) else (index,)
         if any(isinstance(part, int | np.integer) and part < 0 for part in parts):
@@ -205,8 +209,18 @@ def _check_races(accesses: list[Access]) -> None:
     for _, touches in sorted(between_barriers.items()):  # sorted, so that the same race is named every time
         for writer in sorted(access for access in touches if access.writes):
             if others := sorted(access for access in touches if access.thread != writer.thread):
-                other = others[0]
-                raise Race(
-                    f"thread {writer.thread} writes a shared cell on {writer.site} and thread {other.thread} "
-                    f"{'writes' if other.writes else 'reads'} it on {other.site}, with no barrier between them."
-                )
+                raise Race(_described(writer, others[0], accesses))
+
+
+def _described(writer: Access, other: Access, accesses: list[Access]) -> str:
+    stretch, earlier = attrgetter("block", "thread", "barriers"), accesses[: accesses.index(writer)]
+    since_barrier = [each for each in earlier if stretch(each) == stretch(writer)]
+    if not other.writes and any(each.site == other.site for each in since_barrier):  # the read comes first in the code
+        return (
+            f"thread {other.thread} reads a shared cell on {other.site}, and then thread {writer.thread} goes on to "
+            f"overwrite it on {writer.site}, with no barrier between them."
+        )
+    return (
+        f"thread {writer.thread} writes a shared cell on {writer.site} and thread {other.thread} "
+        f"{'writes' if other.writes else 'reads'} it on {other.site}, with no barrier between them."
+    )

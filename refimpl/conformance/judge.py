@@ -212,8 +212,11 @@ class Judge:
                 break  # the reselect is done, and this one makes room for a chunk
             self.ledger.check_may_leave(line := self._upcoming.take())
             if line["chunk"] in certain:
+                instead = f"; {ledger.described(min(losers))} is not" if losers else ""
                 found = f"a page_out of {ledger.described(line['chunk'])}"
-                raise BrokenRule(line["line"], "reselect", found, f"it to stay: {last}")
+                raise BrokenRule(
+                    line["line"], "reselect", found, f"it to stay, as it is among the best {room}{instead}"
+                )
             self.ledger.page_out(line)
             losers.discard(line["chunk"])
             yield Step(line, f"Its score, {ledger.scores[line['chunk']]:.4g}, is not among the best {room}.")

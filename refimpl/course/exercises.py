@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.conformance import check_pager, check_quantisation
+from refimpl.conformance import BrokenRule, WrongOutput, check_pager, check_quantisation
 from refimpl.conformance.cases import attention_case
 from refimpl.context import Context
 from refimpl.course.lookup_model import recall
@@ -33,13 +33,13 @@ def check_pool_bytes(pool_bytes: Answer) -> None:
 
 @exercise
 def check_position_in(position_in: Answer) -> None:
-    for length in (0, 6, 24, 41):
-        table = PageTable(blocks=6, chunk=4, sinks=1, tail=2, placement_seed=length)
+    for length, chunk in [(0, 4), (6, 4), (24, 4), (41, 4), (31, 3)]:
+        table = PageTable(blocks=6, chunk=chunk, sinks=1, tail=2, placement_seed=length)
         table.append(length)
-        held = {table.slot(position): position for position in range(length) if position // 4 in table.block_of}
-        for slot in range(24):
+        held = {table.slot(position): position for position in range(length) if position // chunk in table.block_of}
+        for slot in range(6 * chunk):
             given, right = position_in(table, slot), held.get(slot, -1)
-            require(given == right, f"in {table}, slot {slot} should give {right}, not {given}.")
+            require(given == right, f"in {table}, of {chunk} each, slot {slot} should give {right}, not {given}.")
 
 
 def _attention_over_slots(attention: Answer, **options: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -56,7 +56,7 @@ def _attention_over_slots(attention: Answer, **options: Any) -> tuple[np.ndarray
 
 def _masks_well(attention: Answer) -> None:
     for options, hint in [
-        ({}, "the answer is wrong. Does the query see itself, and neither the next position nor a slot of -1?"),
+        ({}, "it is wrong. Scale the scores, and let the query see itself, but no later position and no slot of -1."),
         ({"hidden": "nan"}, "a hidden slot got into the sum, and it held NaN."),
         ({"scores": "negative", "hidden": "zeros"}, "it fails when all scores are near -110. Subtract the largest."),
     ]:
@@ -75,8 +75,14 @@ def check_relocation(attention: Answer) -> None:
 
 @exercise
 def check_q8_0(round_trip: Answer) -> None:
-    with np.errstate(all="ignore"):
-        check_quantisation(round_trip, "q8_0", examples=10)
+    try:
+        with np.errstate(all="ignore"):
+            check_quantisation(round_trip, "q8_0", examples=10)
+    except WrongOutput as wrong:
+        usual = (
+            "a scale for each 32; multiply by 1 / scale in float32; halves go away from 0; only then round the scale"
+        )
+        raise AssertionError(f"{wrong}.\nThe usual slips: {usual}.") from None
 
 
 @exercise
@@ -93,27 +99,38 @@ def check_votes(votes: Answer) -> None:
     scores = np.asarray(votes(np.array([diffuse] * 9 + [sharp])), float)
     require(scores.shape == (5,), "it should return one score for each chunk.")
     require(scores.argmax() == 2, "one sharp head should outvote nine diffuse ones.")
-    require(np.isclose(scores[2], (9 * 0.2**8 + 0.9**8) / 10), "a vote is the mean, over heads, of share ** 8.")
+    require(
+        np.isclose(scores[2], (9 * 0.2**8 + 0.9**8) / 10),
+        "a vote is the mean of share ** 8, or at least (not plus) 0.9 of the last.",
+    )
     require(np.isclose(scores[3], 0.9 * scores[2]), "the chunk after the winner should get 0.9 of its vote.")
     require(scores[4] < 1e-6 and scores[1] < 1e-3, "a vote runs on by one chunk only, and only forwards.")
+    require(votes(np.array([[0.0, 0.0, 1.0]]))[0] == 0, "the first chunk has none before it.")
 
 
 @exercise
-def check_policy(policy: object) -> None:
+def check_policy(policy: Any) -> None:
+    summary = policy.summarise(np.ones((4, 32), np.float32))
+    parts = (
+        summary.values() if isinstance(summary, dict) else summary if isinstance(summary, tuple | list) else [summary]
+    )
+    size = sum(np.asarray(part).nbytes for part in parts)
+    require(size <= 48, f"a chunk's summary takes {size} bytes. Its signs and four numbers take 48 at most.")
     share = recall(policy, length=1026)
-    require(share >= 0.9, f"it answers {share:.0%} of the questions about 1,026 tokens, and should answer 90%.")
+    hint = "A key's largest element is one that all keys share, so try its average size."
+    require(share >= 0.9, f"it answers {share:.0%} of the questions about 1,026 tokens, and should answer 90%. {hint}")
 
 
 @exercise
 def check_usable_prefix(usable: Answer) -> None:
-    prompt = random_text(30)
+    prompt = random_text(28)
     for entries, right, hint in [
         ([], 0, "with no entries"),
         ([prompt[:8], prompt[:16], prompt[:12]], 16, "the longest wins"),
         ([prompt[:8], [*prompt[:15], 999]], 8, "an entry cannot be cut back to the part that matches"),
         ([prompt[:8], [999, *prompt[1:16]]], 8, "every token must match"),
-        ([prompt[:20], prompt[:24]], 20, "the last 8 tokens must be left for the lookahead"),
-        ([prompt[:22]], 22, "an entry may end just where the window begins"),
+        ([prompt[:16], prompt[:24]], 16, "the last 8 tokens must be left for the lookahead"),
+        ([prompt[:20]], 20, "an entry may end just where the window begins"),
     ]:
         given = usable(entries, prompt, 8)
         require(given == right, f"{hint}: that gives {right}, not {given}.")
@@ -140,4 +157,8 @@ def check_guesses_allowed(guesses_allowed: Answer) -> None:
 @exercise
 def check_my_pager(make_pager: Answer) -> None:
     make_pager(blocks=6, chunk=4, sinks=1, tail=2).append(40)  # an unfilled gap shows here, and needs no shrinking
-    check_pager(make_pager, examples=50)
+    try:
+        check_pager(make_pager)
+    except BrokenRule as broken:
+        calls = "\n".join(line.partition(": ")[2] for line in broken.__notes__[0].splitlines())
+        raise AssertionError(f"{str(broken).replace(f'line {broken.line}', 'the last call')}\n{calls}") from None

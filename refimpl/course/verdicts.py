@@ -1,6 +1,6 @@
 """Turning a check into a line for the learner."""
 
-import traceback
+import re
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -14,12 +14,15 @@ def exercise(check: Callable[[Any], None]) -> Callable[[Any], str]:
         try:
             check(answer)
         except AssertionError as hint:
-            return "\n".join([f"Not yet: {hint}", *getattr(hint, "__notes__", [])[:1]])
+            return f"Not yet: {hint}"
         except Exception as raised:
             error = raised.__cause__ or raised  # a policy's errors come wrapped
             if isinstance(error, NotImplementedError):
                 return f"Not yet: {error}."
-            return f"Not yet: {type(error).__name__} in {traceback.extract_tb(error.__traceback__)[-1].name}: {error}"
+            words = re.sub(r"^tid=\[(\d+).*?\] ctaid=\[.*?\]", r"in thread \1", str(error))  # the simulator's prefix
+            if "_Watched" in words:
+                words = "a kernel works on one number at a time, so index an array down to one, and use `math`"
+            return f"Not yet: {type(error).__name__}: {words}"
         return "Right."
 
     return verdict

@@ -38,6 +38,7 @@ def test_a_kernel_without_any_one_barrier_fails_every_time(simulate, lesson, bar
     start, stop = list(re.finditer(r"cuda\.syncthreads\(\)", source))[barrier].span()
     said = simulate(verdicts, source[:start] + "pass" + source[stop:], times=20)
     assert len(said) == 20 and len(set(said)) == 1 and "with no barrier between them" in said[0]
+    assert ("overwrite" in said[0]) == (barrier == 1)
 
 
 @pytest.mark.parametrize("lesson", [12, 13, 14, 15])
@@ -59,10 +60,11 @@ def test_a_lazy_kernel_fails(simulate, lesson, value):
             "Once",
         ),
         (13, "        cuda.syncthreads()", "        if dim < 2 * half: cuda.syncthreads()", "misses the barrier"),
+        (13, "sums[0, 0] /", "sums[0].sum() /", "one number at a time"),
         (14, "= LOWEST, ZERO", "= ZERO, ZERO", "near -110"),
         (14, "min(4, position - starts[entry] + 1)", "4", "stop at the query"),
         (14, "if dim < visible", "if dim < 4", "reads of keys"),
-        (15, " - top)", ")", "near -110"),
+        (15, " - top)", ")", "near -500"),
         (15, "math.exp(log_mass[head, split] - top)", "1", "its share"),
     ],
 )
