@@ -55,9 +55,8 @@ class Judge:
             raise BrokenRule(line["line"], "cause", said(line), "no eviction while no chunk lacks a block")
         self._begin_opening(line)
         yield self._evict(line, f"chunk {self.ledger.chunks - 1} opens")
-        yield self._open(
-            self._upcoming.expect("open", "cause", f"the open of chunk {self.ledger.chunks - 1}"), line["chunk"]
-        )
+        opening = self._upcoming.expect("open", "cause", f"the open of chunk {self.ledger.chunks - 1}")
+        yield self._open(opening, evicted=line["chunk"])
 
     def _on_page_in(self, line: Line) -> Iterator[Step]:
         raise BrokenRule(line["line"], "cause", said(line), "no page_in: nothing is waiting to be recalled")
@@ -86,15 +85,14 @@ class Judge:
         ledger = self.ledger
         self.ledger.move_to(line)
         chunks = range(line["start"] // self.header.chunk, ledger.chunks_in(line["stop"]))
-        self._check_pool_size(line["line"], len(chunks))  # before the set is made, as a range can be vast
+        absent = set()
         if not self.header.full_cache:
+            self._check_pool_size(line["line"], len(chunks))  # before the set is made, as a range can be vast
             ledger.pinned.update(chunks)
             self._check_pool_size(line["line"], len(ledger.pinned))
+            absent = {chunk for chunk in chunks if chunk < ledger.chunks and chunk not in ledger.block_of}
         self._forbid_rewinds()
         yield Step(line, f"Positions {line['start']} to {line['stop'] - 1} must stay resident from now on.")
-        absent = (
-            set() if self.header.full_cache else {c for c in chunks if c < ledger.chunks and c not in ledger.block_of}
-        )
         while absent:
             if len(ledger.block_of) + len(absent) > self.header.blocks and self._a_page_out_follows():
                 yield self._evict(self._upcoming.take(), "a pinned chunk must come back")
@@ -135,16 +133,11 @@ class Judge:
             raise BrokenRule(line["line"], "pool-size", f"{ledger.chunks} chunks", f"at most {header.blocks}")
         yield Step(line, f"The pool is emptied, and the text starts again with {ledger.position} tokens.")
         for _ in range(min(ledger.chunks, header.blocks)):
-            move = self._upcoming.expect(
-                "page_in", "cause", "a page_in for each chunk that is resident after a restore"
-            )
+            move = self._upcoming.expect("page_in", "cause", "a page_in for each chunk that is to be resident")
             ledger.page_in(move)
             yield Step(move, "It was resident in the state that is restored.")
-        ends = [
-            *range(min(header.sinks, ledger.chunks)),
-            *range(max(ledger.chunks - 1 - header.tail, 0), ledger.chunks),
-        ]
-        for chunk in [*ends, *sorted(ledger.pinned)]:
+        sinks, tail = range(ledger.chunks)[: header.sinks], range(ledger.chunks)[-1 - header.tail :]
+        for chunk in [*sinks, *tail, *sorted(ledger.pinned)]:
             if chunk < ledger.chunks and chunk not in ledger.block_of:
                 found = f"a restore without chunk {chunk}, which is {ledger.protection(chunk)}"
                 raise BrokenRule(line["line"], "protected", found, f"a page_in of chunk {chunk}")
@@ -198,6 +191,7 @@ class Judge:
         return Step(line, f"No block is free when {occasion}. Of the unprotected chunks, {reason}.")
 
     def _swap_to_the_best(self, room: int) -> Iterator[Step]:
+        """Chunks that tie with the last to get a block are eligible for one, and only those above it are certain."""
         ledger = self.ledger
         ranked = sorted(ledger.scores, key=ledger.rank, reverse=True)
         cutoff = ledger.rank(ranked[room - 1])
@@ -212,11 +206,9 @@ class Judge:
                 break  # the reselect is done, and this one makes room for a chunk
             self.ledger.check_may_leave(line := self._upcoming.take())
             if line["chunk"] in certain:
-                instead = f"; {ledger.described(min(losers))} is not" if losers else ""
-                found = f"a page_out of {ledger.described(line['chunk'])}"
-                raise BrokenRule(
-                    line["line"], "reselect", found, f"it to stay, as it is among the best {room}{instead}"
-                )
+                found = f"a page_out of {ledger.described(line['chunk'])}, which is among the best {room}"
+                expected = f"a page_out of {ledger.described(min(losers))}" if losers else "it to stay"
+                raise BrokenRule(line["line"], "reselect", found, expected)
             self.ledger.page_out(line)
             losers.discard(line["chunk"])
             yield Step(line, f"Its score, {ledger.scores[line['chunk']]:.4g}, is not among the best {room}.")
