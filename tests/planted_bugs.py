@@ -79,7 +79,7 @@ BUGS = {
         "test_guarantees.py::test_narrow_formats_stay_near_the_masked_float64_answer",
         "< 0.01",
     ),
-    "unprotected-tail": Bug("paging.page_table:PageTable.is_protected", " - self.tail", "", PAGER, "rule `protected`"),
+    "unprotected-tail": Bug("paging.page_table:PageTable.is_protected", " - self.tail", "", PAGER, "rule `victim`"),
     "missing-score-of-0": Bug("paging.page_table:PageTable._worth", "return 0,", "return 1,", PAGER, "(score nan)"),
     "pin-recalls-nothing": Bug("paging.page_table:PageTable.pin", "self._recall_pinned()", "[]", PAGER, "rule `pin`"),
     "older-wins-a-tie": Bug(

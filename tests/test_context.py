@@ -80,10 +80,12 @@ def test_an_empty_context_cannot_generate(llama):
 
 
 @pytest.mark.parametrize("length", [1, 4, 8, 24, 28])
-def test_prompts_that_end_on_a_boundary(llama, length):
+def test_prompts_that_end_on_a_boundary(llama, length, tmp_path):
     context = Context(llama, **SMALL)
     assert context.feed(np.array(random_ids(length)), lookahead=True).shape == (272,)
-    assert len(list(context.generate(6, stop=[]))) == 6
+    context.save(tmp_path / "snapshot")
+    answer = list(context.generate(6, stop=[]))
+    assert len(answer) == 6 and list(Context.load(tmp_path / "snapshot", llama).generate(6, stop=[])) == answer
 
 
 def test_at_each_yield_the_context_holds_just_the_tokens_yielded(llama):
