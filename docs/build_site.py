@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import jupytext
 import nbformat
@@ -15,7 +16,13 @@ from traitlets.config import Config
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCE, SITE = ROOT / "build" / "site-source", ROOT / "build" / "site"
-NO_PORTS = Config({"KernelManager": {"transport": "ipc" if os.name == "posix" else "tcp"}})
+
+
+def execute(notebook: nbformat.NotebookNode) -> None:
+    """Where it can, the kernel listens on private sockets and opens no port."""
+    with TemporaryDirectory() as folder:
+        sockets = {"transport": "ipc", "ip": f"{folder}/kernel"} if os.name == "posix" else {}
+        NotebookClient(notebook, timeout=300, config=Config(KernelManager=sockets)).execute(cwd=folder)
 
 
 def add_lesson(script: Path) -> None:
@@ -23,7 +30,7 @@ def add_lesson(script: Path) -> None:
     print(f"running {script.name}", flush=True)
     folder, notebook = SOURCE / "tutorials", jupytext.read(script)
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    NotebookClient(notebook, timeout=300, config=NO_PORTS, resources={"metadata": {"path": folder}}).execute()
+    execute(notebook)
     nbformat.write(notebook, folder / f"{script.stem}.ipynb")
 
     page, resources = MarkdownExporter().from_notebook_node(notebook, {"unique_key": script.stem})
