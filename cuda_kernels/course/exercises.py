@@ -44,7 +44,7 @@ def check_set_rows_kernel(kernel: Kernel) -> None:
         ([0, -1, 14, 24], 4, "Skip a slot outside the pool."),
     ]:
         pool, x, at = set_rows_case(slots, shape=(6, 2, chunk, SIZE)).inputs.values()
-        inside = (at >= 0) & (at < 24)
+        inside = (at >= 0) & (at < len(pool) * chunk)
         right = answers.set_rows(pool, x[inside], at[inside])
         traffic = _run(kernel, x.shape[:2], pool, x, at)
         _compare("pool", pool, right, hint, tolerance=0)

@@ -5,6 +5,7 @@ between the same two barriers is not, so this finds it every time.
 """
 
 import inspect
+import itertools
 import math
 import sys
 import threading
@@ -94,7 +95,7 @@ def watching() -> Iterator[Traffic]:
     """Watch the kernels that `runtime.launch` runs inside the block. Raises Race as soon as one has had one."""
     if not SIMULATED:
         raise KVFlashError("set NUMBA_ENABLE_CUDASIM=1 before Numba is imported; in a notebook, restart the kernel")
-    traffic, run, numbers = Traffic(), backend().run, iter(range(sys.maxsize))
+    traffic, run, numbers = Traffic(), backend().run, itertools.count()
 
     def watched_run(kernel: Kernel, grid: tuple[int, ...], threads: int, shared_bytes: int, arguments: tuple) -> None:
         launch = _Launch(next(numbers), shared_bytes)

@@ -14,9 +14,8 @@ from refimpl.context import Context
 from refimpl.display import note, table
 from refimpl.errors import KVFlashError, whole_number
 from refimpl.memory import format_bytes
+from refimpl.models.hub import SMOLLM
 from refimpl.models.load import load_model
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass
@@ -27,7 +26,7 @@ class Timing:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", default=MODEL, metavar="MODEL", help="default: %(default)s")
+    parser.add_argument("model", nargs="?", default=SMOLLM, metavar="MODEL", help="default: %(default)s")
     parser.add_argument("--tokens", type=int, default=7680, help="the prompt's length (default: %(default)s)")
     parser.add_argument("--new-tokens", type=int, default=256, help="how many to decode (default: %(default)s)")
     parser.add_argument("--pool", type=int, default=768, help="slots (default: %(default)s)")

@@ -13,10 +13,10 @@ from refimpl.context import Context
 from refimpl.display import note, table
 from refimpl.errors import KVFlashError, whole_number
 from refimpl.memory import format_bytes
+from refimpl.models.hub import SMOLLM
 from refimpl.models.load import load_model
 from refimpl.prefix_cache import PrefixCache
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["\n\nQuestion: Who brought the flour up the hill?\nAnswer:", "\n\nQuestion: What did Pim do?\nAnswer:"]
 
 
@@ -31,7 +31,7 @@ class FirstToken:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", default=MODEL, metavar="MODEL", help="default: %(default)s")
+    add("model", nargs="?", default=SMOLLM, metavar="MODEL", help="default: %(default)s")
     add("--tokens", type=int, nargs="+", default=[7000], help="the document's length, or several (default: 7000)")
     add("--pool", type=int, default=768, help="slots (default: %(default)s)")
     add("--policy", default="scan", help="default: %(default)s")

@@ -11,10 +11,10 @@ from refimpl.cli.flags import add_device_argument
 from refimpl.context import Context
 from refimpl.display import note, progress_bar, residency_map
 from refimpl.memory import format_bytes
+from refimpl.models.hub import SMOLLM
 from refimpl.models.load import load_model
 from refimpl.models.tokenizer import Tokenizer, shared_length
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POOL = 768
 ANSWER_TOKENS = 16
 ARMS = {"full cache": (None, "lru"), f"pool {POOL}, lru": (POOL, "lru"), f"pool {POOL}, scan": (POOL, "scan")}
@@ -22,7 +22,7 @@ ARMS = {"full cache": (None, "lru"), f"pool {POOL}, lru": (POOL, "lru"), f"pool 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=natural, default=0, help="chooses the fact and its place (default: 0)")
-    parser.add_argument("--model", default=MODEL, help="a folder or a Hugging Face id (default: %(default)s)")
+    parser.add_argument("--model", default=SMOLLM, help="a folder or a Hugging Face id (default: %(default)s)")
     add_device_argument(parser)
 
 

@@ -63,7 +63,7 @@ class Judge:
 
     def _on_reselect(self, line: Line) -> Iterator[Step]:
         ledger, scores = self.ledger, line["scores"]
-        self.ledger.move_to(line)
+        ledger.move_to(line)
         if len(scores) != ledger.chunks:
             raise BrokenRule(line["line"], "reselect", f"{len(scores)} scores", f"{ledger.chunks}, one for each chunk")
         if self._restart_is_due:
@@ -83,7 +83,7 @@ class Judge:
 
     def _on_pin(self, line: Line) -> Iterator[Step]:
         ledger = self.ledger
-        self.ledger.move_to(line)
+        ledger.move_to(line)
         chunks = range(line["start"] // self.header.chunk, ledger.chunks_in(line["stop"]))
         absent = set()
         if not self.header.full_cache:
@@ -181,11 +181,11 @@ class Judge:
 
     def _evict(self, line: Line, occasion: str) -> Step:
         ledger = self.ledger
-        self.ledger.check_may_leave(line)
+        ledger.check_may_leave(line)
         if (rank := ledger.rank(line["chunk"])) != ledger.rank(ledger.next_to_leave()):
             found = f"a page_out of {ledger.described(line['chunk'])}"
             raise BrokenRule(line["line"], "victim", found, f"a page_out of {self._victim()}")
-        self.ledger.page_out(line)
+        ledger.page_out(line)
         reasons = {UNSCORABLE: "its score is NaN", SCORED: f"it has the lowest score, {rank[1]:.4g}"}
         reason = reasons.get(rank[0], "it is the oldest, and none has a score")
         return Step(line, f"No block is free when {occasion}. Of the unprotected chunks, {reason}.")
@@ -204,12 +204,12 @@ class Judge:
         while self._a_page_out_follows():
             if ledger.is_full and not (losers or owed) and self._upcoming.is_next("open", 1):
                 break  # the reselect is done, and this one makes room for a chunk
-            self.ledger.check_may_leave(line := self._upcoming.take())
+            ledger.check_may_leave(line := self._upcoming.take())
             if line["chunk"] in certain:
                 found = f"a page_out of {ledger.described(line['chunk'])}, which is among the best {room}"
                 expected = f"a page_out of {ledger.described(min(losers))}" if losers else "it to stay"
                 raise BrokenRule(line["line"], "reselect", found, expected)
-            self.ledger.page_out(line)
+            ledger.page_out(line)
             losers.discard(line["chunk"])
             yield Step(line, f"Its score, {ledger.scores[line['chunk']]:.4g}, is not among the best {room}.")
         if losers or len(ledger.block_of) + len(owed) > self.header.blocks:

@@ -6,10 +6,9 @@ import sys
 import warnings
 from pathlib import Path
 
+from refimpl.models.hub import SMOLLM
 from refimpl.models.load import load_model
 from refimpl.models.model import Model
-
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def real_model() -> Model | None:

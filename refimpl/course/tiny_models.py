@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
+from refimpl.models.config import FULL, SLIDING
 from refimpl.models.load import load_model
 from refimpl.models.model import Model
 
@@ -28,20 +29,19 @@ _DELTA_NET = {
     "num_hidden_layers": 8, "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_num_key_heads": 1,
     "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8,
 }  # fmt: skip
-_FULL, _SLIDING = ["full_attention"], ["sliding_attention"]
 _WINDOWS = {
     "sliding_window": 8,
-    "rope_parameters": {kind: {"rope_type": "default", "rope_theta": 1e4} for kind in _FULL + _SLIDING},
+    "rope_parameters": {kind: {"rope_type": "default", "rope_theta": 1e4} for kind in (FULL, SLIDING)},
 }
 CONFIGS: dict[str, dict[str, Any]] = {
     "llama": {"num_hidden_layers": 2},
     "qwen3_5": _DELTA_NET,
     "qwen3_5_moe": _DELTA_NET | _EXPERTS,
     "gemma4": _WINDOWS | {
-        "num_hidden_layers": 9, "layer_types": (2 * _SLIDING + _FULL) * 3, "num_kv_shared_layers": 3,
+        "num_hidden_layers": 9, "layer_types": [SLIDING, SLIDING, FULL] * 3, "num_kv_shared_layers": 3,
         "global_head_dim": 32, "hidden_size_per_layer_input": 0,
     },
-    "laguna": _WINDOWS | _EXPERTS | {"num_hidden_layers": 8, "layer_types": (_FULL + 3 * _SLIDING) * 2},
+    "laguna": _WINDOWS | _EXPERTS | {"num_hidden_layers": 8, "layer_types": [FULL, SLIDING, SLIDING, SLIDING] * 2},
 }  # fmt: skip
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from refimpl.errors import KVFlashError, user_path
 from refimpl.models.checkpoint import INDEX, shard_names
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a real model that any laptop runs, and so the usual default
 SMALL_FILES = [
     "config.json",
     "generation_config.json",

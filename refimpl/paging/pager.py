@@ -31,7 +31,6 @@ class Pager:
         self.event_counts: Counter[str] = Counter()
         self.listener = Listener()
         self._batch_events: list[Event] = []  # of a wide batch, while it runs
-        self._leaving: dict[int, int] = {}  # the block of each chunk that it evicts
 
     def reset(self) -> None:
         spares = self.table.free if self.settings.spare else []
@@ -67,27 +66,28 @@ class Pager:
         until = {event.chunk: position for event, position in evictions if position > start}
         with uninterrupted():
             self.table, self._batch_events = table, events
-            self._leaving = {event.chunk: event.block for event, _ in evictions}
+            leaving = self._leaving()
             self.event_counts.update(event.kind for event in events)
-            self.resident.show(table.block_of | {number: self._leaving[number] for number in until}, until)
-            for number, block in self._leaving.items():
+            self.resident.show(table.block_of | {number: leaving[number] for number in until}, until)
+            for number, block in leaving.items():
                 if number < start // chunk:  # the batch itself has yet to write the others
                     self._copy_out(number, block)
 
     def end_batch(self) -> None:
         if not self._batch_events:
             return
+        leaving = self._leaving()
         with uninterrupted(), self.listener.change("append", self._batch_events):
-            for chunk, block in self._leaving.items():
+            for chunk, block in leaving.items():
                 self._copy_out(chunk, block)
-            if self._leaving:
+            if leaving:
                 self._take_effect(self.table)
-            self._batch_events, self._leaving = [], {}
+            self._batch_events = []
 
     def slots(self, positions: np.ndarray) -> np.ndarray:
         """For consecutive positions [T] of the current batch -> [T]."""
         chunks, rows = np.divmod(positions, self.settings.chunk)
-        block_of = ChainMap(self.table.block_of, self._leaving)
+        block_of = ChainMap(self.table.block_of, self._leaving())
         blocks = np.array([block_of[chunk] for chunk in range(chunks[0], chunks[-1] + 1)])
         return blocks[chunks - chunks[0]] * self.settings.chunk + rows
 
@@ -176,6 +176,10 @@ class Pager:
         events = decide(table)
         self.host.reserve(1 + max((event.chunk for event in events if event.kind == "page_out"), default=-1))
         return table, events
+
+    def _leaving(self) -> dict[int, int]:
+        """The block of each chunk that the running batch evicts."""
+        return {event.chunk: event.block for event in self._batch_events if event.kind == "page_out"}
 
     def _copy_out(self, chunk: int, block: int) -> None:
         if chunk not in self.host.held:  # it cannot change any more, so once is enough

@@ -6,15 +6,8 @@ import re
 from pathlib import Path
 
 import pytest
-from kernel_harness import simulated_process
 
 SOLUTIONS = Path(__file__).parents[2] / "tutorials" / "solutions"
-
-
-@pytest.fixture(scope="module")
-def simulate():
-    with simulated_process() as call:
-        yield call
 
 
 def solution(lesson):

@@ -5,16 +5,10 @@ import inspect
 import numpy as np
 import pytest
 from kernel_cases import CASES, QUICK, SLOW, names
-from kernel_harness import assert_close, check_case, in_simulator, simulated_process
+from kernel_harness import assert_close, check_case, in_simulator
 from kernel_properties import PROPERTIES, placement_changes_no_bit
 
 from refimpl import ops
-
-
-@pytest.fixture(scope="module")
-def simulate():
-    with simulated_process() as call:
-        yield call
 
 
 @pytest.mark.parametrize("name", [*names(QUICK), *(pytest.param(name, marks=pytest.mark.slow) for name in names(SLOW))])

@@ -10,6 +10,7 @@ import numpy as np
 from refimpl.errors import KVFlashError
 from refimpl.layout import Heads, Paged
 from refimpl.paging.tensor_file import TensorFile, write_tensor_file
+from refimpl.text_files import writing
 
 FORMAT, VERSION = "kvflash-recording", 1
 
@@ -45,10 +46,8 @@ class Recording:
             tensors |= {f"queries.{index}": moment.queries.astype(np.float16), f"mass.{index}": moment.mass}
         about = {"model": self.model, "vocab_size": self.vocab_size, **asdict(self.paged)}
         about["moments"] = [[moment.task, moment.length, moment.upcoming, moment.source] for moment in self.moments]
-        try:
+        with writing(path):
             write_tensor_file(path, {"format": FORMAT, "version": str(VERSION), "about": json.dumps(about)}, tensors)
-        except OSError as error:
-            raise KVFlashError(f"cannot write {path}: {error.strerror}") from error
 
     @classmethod
     def load(cls, path: Path) -> "Recording":

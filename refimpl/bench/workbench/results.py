@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from refimpl.bench.workbench.trials import Outcome
 from refimpl.errors import KVFlashError
+from refimpl.text_files import writing
 
 FORMAT, VERSION = "kvflash-recall", 1
 
@@ -36,12 +37,10 @@ class Results:
         ]
         contents = {"format": FORMAT, "version": VERSION, "about": self.about, "setup": self.setup, "arms": arms}
         partial = path.with_name(f"{path.name}.partial")
-        try:
+        with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             partial.write_text(json.dumps(contents) + "\n", encoding="utf-8")
             os.replace(partial, path)  # in one step, so that an interruption leaves the earlier file whole
-        except OSError as error:
-            raise KVFlashError(f"cannot write {path}: {error.strerror}") from error
 
     @classmethod
     def load(cls, path: Path) -> "Results":
