@@ -8,12 +8,12 @@ demo: .venv/installed-base
 	$(BIN)/kvflash demo
 
 # An editor needs ipykernel to run a lesson cell by cell.
-course: .venv/installed-tutorials
+course: .venv/installed-tutorials .venv/installed-ptx
 	$(BIN)/pip install --quiet ipykernel
-	@echo "Begin with: $(BIN)/python tutorials/01_cache_cost.py"
+	@echo "Begin with: $(BIN)/python tutorials/models/01_one_token.py"
 
 # The manual and the executed lessons, in build/site.
-docs: .venv/installed-docs
+docs: .venv/installed-docs .venv/installed-ptx
 	$(BIN)/python docs/build_site.py
 
 # No GPU, no download and no PyTorch.
@@ -21,7 +21,7 @@ test: .venv/installed-test
 	$(BIN)/pytest -n 2
 
 # The rest of what runs without a GPU: real models, PyTorch as an oracle, more families and more kernel cases.
-test-slow: .venv/installed-test .venv/installed-peers
+test-slow: .venv/installed-test .venv/installed-peers .venv/installed-docs .venv/installed-clients
 	$(BIN)/pytest -n 2 -m "(slow or real_model) and not gpu"
 
 # CUDA=cu12 for CUDA 12.
@@ -36,17 +36,23 @@ sanitize: .venv/installed-test .venv/installed-$(CUDA)
 	$(SANITIZER) memcheck $(BIN)/python tests/kernels/sanitize.py
 	$(SANITIZER) racecheck $(BIN)/python tests/kernels/sanitize.py
 
-lint: .venv/installed-lint
+lint: .venv/installed-lint .venv/installed-serve
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# $(call check-python,PYTHON,CURE). Even Python 2 must be able to read it.
+check-python = $(1) -c 'import sys; v = sys.version_info[:2]; sys.exit("kvflash needs Python 3.11 or later, and $(1) is %d.%d; $(2)" % v if v < (3, 11) else 0)'
 
 $(BIN)/pip:
+	@$(call check-python,$(PYTHON),name a newer one: make $(MAKECMDGOALS) PYTHON=python3.12)
 	$(PYTHON) -m venv .venv
 
 extras-base :=
-extras-test := [test,ptx,tutorials]
+extras-test := [test,ptx,tutorials,serve]
 .PRECIOUS: .venv/installed-%
 .venv/installed-%: pyproject.toml | $(BIN)/pip
+	@$(call check-python,$(BIN)/python,remove .venv and try again)
 	$(BIN)/pip install --quiet --editable ".$(if $(filter base test,$*),$(extras-$*),[$*])"
 	@touch $@

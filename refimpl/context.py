@@ -2,22 +2,26 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import numpy as np
 
-from refimpl.decoding.sampling import Sampler
-from refimpl.decoding.speculator import Speculator
-from refimpl.errors import KVFlashError, token_ids, whole_number
-from refimpl.interrupts import uninterrupted
+from refimpl.cache.recent import NO_TAPS
+from refimpl.cache.snapshot import Snapshot, open_snapshot, write_snapshot
+from refimpl.decoding.gates import make_gate
+from refimpl.decoding.proposers.pool_draft import PoolDraft
+from refimpl.decoding.sampling import Penalties, Sampler
+from refimpl.decoding.speculator import Speculator, checked_proposer
 from refimpl.models.model import Model, checked_model
-from refimpl.ops.types import Array
-from refimpl.paging.snapshot import FilePath, Snapshot, open_snapshot, write_snapshot
-from refimpl.paging.tensor_file import nest, unnest
+from refimpl.paging.listener import Listener
 from refimpl.policies.policy import Evidence
 from refimpl.policies.registry import BUILT_IN, make_policy
 from refimpl.sequence import Mark, Sequence, settings_for
+from refimpl.support.errors import FilePath, KVFlashError, token_ids, whole_number
+from refimpl.support.interrupts import uninterrupted
+from refimpl.support.tensor_file import nest, unnest
 
 # For a snapshot that says no more than its sequence does, as a prefix cache's entries do.
 DEFAULT_DETAILS: dict[str, Any] = {
@@ -27,7 +31,7 @@ DEFAULT_DETAILS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Stats:
-    """Bytes as they are now; counts and seconds since the context was made, loaded or reset."""
+    """A context's figures: bytes as they are now, and counts and seconds since it was made, loaded or reset."""
 
     pool_bytes: int  # K and V, allocated on the device
     resident_bytes: int  # the part of that which holds chunks
@@ -36,9 +40,9 @@ class Stats:
     page_ins: int
     reselects: int  # those that were not skipped
     rescoring_seconds: float
-    rounds: int  # passes of the target that verified guesses
-    guesses: int  # in a tree, its nodes less the root
-    accepted: int
+    rounds: int = 0  # passes of the target that verified guesses
+    guesses: int = 0  # in a tree, its nodes less the root
+    accepted: int = 0
 
     @property
     def tokens_per_round(self) -> float | None:
@@ -55,7 +59,7 @@ class Context:
 
     pool            slots on the device, a multiple of `chunk`; None is the full cache
     policy          "lru", "qk", "drafter", "scan", or an object like `Policy`
-    kv              "f32", "f16", "q8_0" or "q4_0"; None is the device's default
+    kv              "f32", "f16", "q8_0", "q4_0" or "tq3_0"; None is the device's default
     chunk           the positions that are paged together
     sinks, tail     how many chunks stay resident at the start of the text, and before the one being written
     tau             the fewest generated tokens between two reselects
@@ -66,6 +70,7 @@ class Context:
     gate            what stops speculation that does not pay: "ema", "entropy" or None
     tree            verify a tree of this many guesses, not a chain
     batch           how many chunks prefill runs at once; None is 1 on the CPU, and 1,024 positions' worth on a GPU
+    exact           attend to the absent chunks too, by streaming them. The pool then drafts, unless `proposer=False`
     """
 
     def __init__(
@@ -85,14 +90,16 @@ class Context:
         gate: object = "ema",
         tree: int | None = None,
         batch: int | None = None,
+        exact: bool = False,
     ) -> None:
         self.model = model
-        self.settings = settings_for(
-            model, pool, kv, max_ctx, batch, chunk=chunk, sinks=sinks, tail=tail, tau=tau, placement_seed=placement_seed
-        )
+        others = {"chunk": chunk, "sinks": sinks, "tail": tail, "tau": tau, "placement_seed": placement_seed}
+        self.settings = settings_for(model, pool, kv, max_ctx, batch, exact=exact, **others)
         self._policy = make_policy(policy, drafter)
-        self._speculator = Speculator(proposer, gate, tree)
-        self.sequence = Sequence(model, self.settings, taps=self._speculator.taps, tree_nodes=1 + (tree or 0))
+        guesser, self._gate = checked_proposer(proposer, tree, self.settings), make_gate(gate)
+        self.sequence = Sequence(model, self.settings, taps=guesser.taps if guesser else NO_TAPS)
+        self._speculator = Speculator(self.sequence, guesser, self._gate, tree) if guesser else None
+        self.listen(Listener())
         self.reset()
 
     def reset(self) -> None:
@@ -100,7 +107,8 @@ class Context:
         with uninterrupted():
             self._policy.reset()
             self.sequence.reset()
-            self._speculator.reset(self)
+            if self._speculator:
+                self._speculator.reset(self)
             self._countdown: int | None = None  # generated tokens until the next reselect
             self.notes: dict[str, Any] = {}  # the caller's own JSON values, kept in snapshots
             self._reselects, self._rescoring_seconds = 0, 0.0
@@ -144,9 +152,7 @@ class Context:
             page_ins=pager.event_counts["page_in"],
             reselects=self._reselects,
             rescoring_seconds=self._rescoring_seconds,
-            rounds=self._speculator.rounds,
-            guesses=self._speculator.guesses,
-            accepted=self._speculator.accepted,
+            **(self._speculator.counts if self._speculator else {}),
         )
 
     def pin(self, start: int, stop: int) -> None:
@@ -155,26 +161,39 @@ class Context:
         stop = whole_number("a pin's stop", stop, least=start + 1)
         if stop > self.settings.max_ctx:
             raise KVFlashError(f"cannot pin up to {stop:,}: max_ctx is {self.settings.max_ctx:,}")
-        self.sequence.drop_guesses()  # they were verified without the chunks that this may recall
+        self._drop_guesses()
         self.sequence.pager.pin(start, stop)
+
+    def unpin(self, start: int = 0, stop: int | None = None) -> None:
+        """Release the chunks that hold any of positions start to stop - 1; by default, all. Nothing moves yet."""
+        start = whole_number("a pin's start", start, least=0)
+        stop = self.settings.max_ctx if stop is None else whole_number("a pin's stop", stop, least=start + 1)
+        self.sequence.pager.unpin(start, min(stop, self.settings.max_ctx))
+
+    def listen(self, listener: Listener) -> None:
+        """Tell this listener, and no other, of every move from now on."""
+        self.listener = self.sequence.pager.listener = listener
 
     def feed(
         self,
         ids: Iterable[int],
-        lookahead: bool = False,
+        lookahead: bool | int = False,
         all_logits: bool = False,
         *,
         progress: Callable[[int], object] | None = None,
     ) -> np.ndarray:
         """Read tokens, and return the logits after the last [V], or with `all_logits` after each [len(ids), V].
 
-        Use `lookahead` when the ids end in a question: what it asks about is recalled before it is read.
+        Use `lookahead` when the ids end in a question: what it asks about is recalled before it is read. Give the
+        question's length if you know it; True probes as many tokens as it can.
         `progress` is called with the context's length after each batch.
         """
         ids = token_ids(ids, self.model.vocab_size)
         if not ids:
             raise KVFlashError("the prompt is empty; give at least one token")
+        probed = min(self.settings.probed(lookahead), len(ids))
         self.sequence.check_room(len(self) + len(ids))
+        self._drop_guesses()
 
         rows: list[np.ndarray] = []
 
@@ -183,13 +202,14 @@ class Context:
                 if progress:
                     progress(length)
 
-        if lookahead:
-            window = self.settings.lookahead
-            prefill(ids[:-window])
-            self._reselect(upcoming=ids[-window:])
-            prefill(ids[-window:])
-        else:
-            prefill(ids)
+        start, ending = len(ids) - probed, len(ids) - min(probed, self.settings.recent)
+        prefill(ids[:start])
+        if probed:
+            self._reselect(upcoming=ids[start:])
+        for stop in reversed(range(ending, start, -self.settings.chunk)):
+            prefill(ids[max(stop - self.settings.chunk, start) : stop])
+            self.keep_best(self.scores)  # each chunk that a long question opens evicts one that was recalled for it
+        prefill(ids[ending:])
         return np.array(rows) if all_logits else self.model.device.download(self.sequence.logits)
 
     def generate(
@@ -201,6 +221,9 @@ class Context:
         *,
         top_k: int | None = None,
         top_p: float = 1.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
     ) -> Iterator[int]:
         """Continue the text. A token is in the context by the time that it is yielded, a stop token too.
 
@@ -208,23 +231,42 @@ class Context:
         """
         max_tokens = whole_number("max_tokens", max_tokens, least=0)
         sampler = Sampler(temperature, top_k, top_p, seed)
+        penalties = Penalties(repetition_penalty, presence_penalty, frequency_penalty)
         stop_ids = self.model.stop_ids if stop is None else frozenset(token_ids(stop, self.model.vocab_size))
         if max_tokens:
             self.sequence.next_logits()  # so that an empty context is refused now, not at the first token
-        return self._decode(max_tokens, sampler, stop_ids)
+        return self._decode(max_tokens, sampler, penalties, stop_ids)
+
+    def mark(self) -> Mark:
+        """A point that `rewind` can return to, any number of times, until a rewind or a reset goes back past it."""
+        if self._speculator:
+            self._speculator.verifier.settle()
+        return self.sequence.mark()
 
     def rewind(self, mark: Mark) -> None:
-        """Take back everything since `sequence.mark()`. Pins stay, and the countdown starts afresh."""
+        """Take back everything since the mark. Pins stay, and the countdown starts afresh."""
+        self.sequence.check_mark(mark)
         with uninterrupted():
             self._policy.rewind(mark.length)
+            self._drop_guesses()
             self.sequence.rewind(mark)
             self._countdown = None
 
+    def keep_best(self, scores: dict[int, float]) -> None:
+        """Reselect by scores that a policy gave earlier. A chunk that has none ranks last."""
+        self._drop_guesses()
+        if scores and not self.sequence.table.all_resident:
+            interval, chunks = self._interval(), range(self.sequence.table.chunks)
+            with uninterrupted():
+                self.sequence.pager.reselect([scores.get(chunk, np.nan) for chunk in chunks], lookahead=True)
+                self._restart_countdown(interval)
+
     def save(self, path: FilePath) -> None:
         """Write a snapshot, from which `load` goes on with the same bits. A failure leaves an older one whole."""
-        speculation, proposer_state = self._speculator.state(self)
+        speculation, proposer_state = self._speculator.state(self) if self._speculator else ({}, {})
         tensors = self.sequence.state() | nest("policy", self._policy.state()) | nest("proposer", proposer_state)
-        details = {"policy": self._policy.name, "countdown": self._countdown, "notes": self.notes, **speculation}
+        own = {"policy": self._policy.name, "countdown": self._countdown, "notes": self.notes, "gate": self._gate.name}
+        details = DEFAULT_DETAILS | own | speculation
         write_snapshot(path, Snapshot(self.model.name, self.model.fingerprint, self.settings, tensors, details))
 
     @classmethod
@@ -247,14 +289,17 @@ class Context:
                 raise KVFlashError(
                     f"it was saved with the custom policy {saved['policy']}; give it (policy= or --policy)"
                 )
-            if proposer is None and saved["proposer"]:
+            if proposer is None and not saved["proposer"]:
+                proposer = False  # or exact mode would bring its own
+            elif proposer is None and saved["proposer"] != PoolDraft.__name__:
                 raise KVFlashError(
                     f"it was saved with the proposer {saved['proposer']}; give it (proposer=, --speculate)"
                 )
             others = {"drafter": drafter, "proposer": proposer, "gate": saved["gate"], "tree": saved["tree"]}
             policy = saved["policy"] if policy is None else policy
             context = cls(model, policy=policy, **asdict(snapshot.settings), **others)
-            context._speculator.restore(context, saved, unnest("proposer", tensors))
+            if context._speculator:
+                context._speculator.restore(context, saved, unnest("proposer", tensors))
             context.sequence.restore(tensors)
             if context.policy_name == saved["policy"]:
                 context._policy.restore(unnest("policy", tensors))
@@ -263,42 +308,40 @@ class Context:
             context.notes = dict(saved["notes"])
         return context
 
-    def _decode(self, max_tokens: int, sampler: Sampler, stop_ids: frozenset[int]) -> Iterator[int]:
+    def _decode(
+        self, max_tokens: int, sampler: Sampler, penalties: Penalties, stop_ids: frozenset[int]
+    ) -> Iterator[int]:
         self.stop_reason = None
-        self._speculator.begin(self, max_tokens)
-        chunk, max_ctx = self.settings.chunk, self.settings.max_ctx
+        if self._speculator:
+            self._speculator.begin(max_tokens, sampler)
         for wanted in range(max_tokens, 0, -1):
-            length = len(self)
-            if length == max_ctx:
+            if len(self) == self.settings.max_ctx:
                 self.stop_reason = "max_ctx"
                 return
-            token = sampler.choose(self.sequence.next_logits(), position=length)
-            if self._countdown is None:
-                self._restart_countdown(self._interval())
-            countdown = self._countdown or self._interval()
-            try:
-                if not self._speculator.accept(self, token):
-                    if self._countdown == 0:
-                        self._reselect(upcoming=[])
-                    # Guesses stop short of the next chunk and the next reselect, so they cannot change residency.
-                    room = min(chunk - length % chunk, countdown, wanted, max_ctx - length)
-                    self._speculator.run(self, token, room)
-            finally:  # even after a Ctrl-C, the token counts if it is in
-                if len(self) > length:
-                    self._countdown = countdown - 1
-                    self.sequence.pager.listener.generated()
-            yield token
+            yield (token := self._step(sampler, penalties, wanted))
             if token in stop_ids:
                 self.stop_reason = "stop"
                 return
         self.stop_reason = "max_tokens"
 
+    def _step(self, sampler: Sampler, penalties: Penalties, wanted: int) -> int:
+        """Choose a token, reselect if that is due, and run the token."""
+        token = sampler.choose(penalties.apply(self.sequence.next_logits(), self.sequence.tokens), position=len(self))
+        if self._countdown == 0:
+            self._reselect(upcoming=[])
+        with self._counting_down() as countdown:
+            if self._speculator:
+                self._speculator.run(self, token, room=min(wanted, countdown))
+            else:
+                self.sequence.run([token])
+        return token
+
     def _reselect(self, upcoming: list[int]) -> None:
         """Ask the policy for scores and make the best chunks resident. Skipped or not, the countdown restarts."""
-        interval = self._interval()
-        scores = None
+        self._drop_guesses()
+        interval, scores = self._interval(), None
         if self._policy.scoring and not self.sequence.table.all_resident:
-            queries = self._probe(upcoming) if upcoming else self.sequence.latest_queries(self.settings.lookahead)
+            queries = self.sequence.probe(upcoming) if upcoming else self.sequence.latest_queries(self.settings.recent)
             self.model.device.synchronize()  # or the clock would count the probe
             started = time.perf_counter()
             scores = self._policy.scores(Evidence(self.sequence, queries, upcoming))
@@ -309,16 +352,26 @@ class Context:
                 self._reselects += 1
             self._restart_countdown(interval)
 
-    def _restart_countdown(self, interval: int) -> None:
+    def _restart_countdown(self, interval: int) -> int:
         self._countdown = interval
-        self.sequence.pager.listener.countdown(interval)
+        self.listener.countdown(interval)
+        return interval
 
-    def _probe(self, ids: list[int]) -> Array:
-        """Run the ids for their queries alone, and take everything else back -> [L, len(ids), H, D]."""
-        with self.sequence.tentatively():
-            for _ in self.sequence.feed(ids):
-                pass
-            return self.sequence.latest_queries(len(ids))
+    @contextmanager
+    def _counting_down(self) -> Iterator[int]:
+        """Gives the tokens left until the next reselect. The block's token counts if it got in, even after a Ctrl-C."""
+        countdown, length = self._countdown or self._restart_countdown(self._interval()), len(self)
+        try:
+            yield countdown
+        finally:
+            if len(self) > length:
+                self._countdown = countdown - 1
+                self.listener.generated()
+
+    def _drop_guesses(self) -> None:
+        """End an open round of speculation, whose guesses hold only for this text and these resident chunks."""
+        if self._speculator:
+            self._speculator.verifier.drop_guesses()
 
     def _interval(self) -> int:
         return max(self.settings.tau, self._policy.interval(len(self)))

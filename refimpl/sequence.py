@@ -2,26 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
-from refimpl.errors import KVFlashError, token_ids
-from refimpl.interrupts import uninterrupted
-from refimpl.memory import format_bytes, total_host_memory
+from refimpl.cache.footprint import footprint
+from refimpl.cache.model_cache import ModelCache, Watcher
+from refimpl.cache.recent import NO_TAPS, Recent, Taps
 from refimpl.models.model import Model, checked_model
 from refimpl.ops.types import Array
-from refimpl.paging.cache import ModelCache, Watcher
 from refimpl.paging.page_table import PageTable
-from refimpl.paging.recent import NO_TAPS, Recent, Taps
+from refimpl.paging.pager_state import pager_state, restore_pager
 from refimpl.paging.settings import Settings
-from refimpl.paging.sizing import footprint
-from refimpl.paging.snapshot import expect
-from refimpl.paging.tensor_file import Tensors
-from refimpl.token_tree import TokenTree
-from refimpl.verifier import Verifier
+from refimpl.support.errors import KVFlashError, token_ids
+from refimpl.support.interrupts import uninterrupted
+from refimpl.support.memory import format_bytes, total_host_memory
+from refimpl.support.tensor_file import Tensors, expect
 
 
 def settings_for(
@@ -61,33 +60,29 @@ def _forward(model: Model, cache: ModelCache) -> tuple[Array, Array]:
     return hidden, model.logits(hidden[-1:])[0]
 
 
-class Mark(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Mark:
+    """A point in a text to rewind to. It copies no chunk: earlier rows never change, and later ones get hidden."""
+
     length: int
     resident: list[int]
     scores: dict[int, float]
     logits: np.ndarray | None
-    buffers: dict[str, np.ndarray]
+    buffers: dict[str, Array]
 
 
 START = Mark(0, [], {}, None, {"recurrent": np.zeros((), np.float32)})  # of every sequence
 
 
 class Sequence:
-    """It knows nothing of policies or sampling, and takes its ids on trust. `Context` is the checked way in."""
+    """One model reading one text. It takes its ids on trust, and knows nothing of policies, sampling or guesses."""
 
-    def __init__(
-        self,
-        model: Model,
-        settings: Settings,
-        watcher: Watcher | None = None,
-        taps: Taps = NO_TAPS,
-        tree_nodes: int = 1,
-    ) -> None:
+    def __init__(self, model: Model, settings: Settings, watcher: Watcher | None = None, taps: Taps = NO_TAPS) -> None:
         self.model, self.settings, self.device = model, settings, model.device
         self.cache = _allocate(model, settings, watcher, taps)
         self.pager = self.cache.pager
         self._decode = model.device.replayable(partial(_forward, model, self.cache))
-        self._verifier = Verifier(model, self.cache, tree_nodes)
+        self.marks: WeakSet[Mark] = WeakSet()  # those that the text still passes through
         self.tokens: list[int] = []
         self.logits: Array | None = None  # for the next token, on the device, where it is sampled: [V]
 
@@ -98,7 +93,7 @@ class Sequence:
     def reset(self) -> None:
         with uninterrupted():
             self.cache.reset()
-            self._verifier.forget()
+            self.marks.clear()
             self.tokens, self.logits = [], None
 
     def next_logits(self) -> Array:
@@ -112,7 +107,7 @@ class Sequence:
         self.pager.check_room(length)
 
     def latest_queries(self, count: int) -> Array:
-        """Of the last `count` tokens, or of all if there are fewer: [L, W, H, D]. W is `lookahead` at most."""
+        """Of the last `count` tokens, or of all if there are fewer: [L, W, H, D]."""
         return self._latest(self.cache.queries, count)
 
     def latest_features(self) -> Array:
@@ -127,84 +122,74 @@ class Sequence:
         """
         done = 0
         while done < len(ids):
-            room = self.settings.width - len(self.tokens) % self.settings.width
+            room = self.settings.batch_positions - len(self.tokens) % self.settings.batch_positions
             self.run(ids[done : done + room], rows)
             done += room
             yield len(self.tokens)
 
     def run(self, ids: list[int], rows: list[np.ndarray] | None = None) -> None:
         """One batch. If it fails, it has not happened. `rows` is given the logits after each token, on the host."""
-        with self._whole_or_not_at_all(len(ids)):
+        with self.whole_or_not_at_all(len(ids)):
             self.cache.begin_batch(ids)
             hidden, last = self._decode() if len(ids) == 1 else _forward(self.model, self.cache)
             logits = last.copy()  # a graph writes the same place next time
             if rows is not None:
                 rows += [*self._logits_of(hidden[:-1]), self.device.download(logits)]
             with uninterrupted():
-                self.pager.end_batch()
-                self.cache.recurrent.commit()
+                self.cache.commit_batch()
                 self.tokens += ids
                 self.logits = logits
 
-    def verify(self, tree: TokenTree) -> None:
-        """Run a token and guesses after it in one pass, but keep only that token. `accept` may add more.
-
-        The deepest guess must lie in the token's chunk, so that a wrong guess can never cause an eviction.
-        """
-        with self._whole_or_not_at_all(1):
-            self.pager.append(1)
-            self._verifier.run(len(self.tokens), tree)
-            self._keep(0, tree.tokens[0])
-
-    def accept(self, token: int) -> bool:
-        """If the last `verify` guessed this token, add it with no further pass. If not, drop the other guesses."""
-        node = self._verifier.node_for(token)
-        if node is None:
-            self.drop_guesses()
-        else:
-            self._keep(node, token)
-        return node is not None
-
-    def drop_guesses(self) -> None:
-        self._settle()
-        self._verifier.forget()
-
     def mark(self, far: bool = True) -> Mark:
-        """A point to rewind to. No chunk is copied: rows before the mark never change, and later ones get hidden.
-
-        Rings and recent queries have room for `settings.lookahead` tokens that are taken back, so only a mark
-        that must reach further than that, a `far` one, needs a copy of them.
+        """A `far` mark copies every fixed buffer to the host. A near one reaches `settings.recent` tokens, for which
+        the rings have room, so it copies only the recurrent state, and on the device.
         """
-        self._settle()
         buffers = self.cache.fixed_buffers()
-        copies = {name: self.device.download(buffers[name]) for name in (buffers if far else ["recurrent"])}
+        if far:
+            copies = {name: self.device.download(buffer) for name, buffer in buffers.items()}
+        else:
+            copies = {"recurrent": buffers["recurrent"].copy()}
         logits = None if self.logits is None else self.device.download(self.logits)
-        return Mark(len(self.tokens), self.table.resident(), self.table.scores, logits, copies)
+        self.marks.add(mark := Mark(len(self.tokens), self.table.resident(), self.table.scores, logits, copies))
+        return mark
+
+    def check_mark(self, mark: object) -> None:
+        if mark is not START and not (isinstance(mark, Mark) and mark in self.marks):
+            raise KVFlashError("that is no mark of this text, or a rewind or reset has passed it; take one with mark()")
 
     def rewind(self, mark: Mark) -> None:
-        """Take back everything since the mark. Marks made after it are void."""
+        """Take back everything since the mark."""
         with uninterrupted():
             self.pager.rewind(mark.length, mark.resident, mark.scores)
             self._write_buffers(mark.buffers)
             del self.tokens[mark.length :]
-            self._verifier.forget()
+            self.marks -= {later for later in self.marks if later.length > mark.length}
             self.logits = None if mark.logits is None else self.device.upload(mark.logits)
 
     @contextmanager
-    def tentatively(self) -> Iterator[None]:
-        """Whatever is fed inside the block, `settings.lookahead` tokens at most, is taken back after it."""
-        mark = self.mark(far=False)
+    def tentatively(self, count: int) -> Iterator[None]:
+        """Whatever is fed inside the block, `count` tokens at most, is taken back after it."""
+        mark = self.mark(far=count > self.settings.recent)
         try:
             yield
         finally:
             self.rewind(mark)
 
+    def probe(self, ids: list[int]) -> Array:
+        """Run the ids for their queries alone, and take everything else back -> [L, len(ids), H, D]."""
+        pieces, kept = [], self.cache.queries.size
+        with self.tentatively(len(ids)):
+            for first in range(0, len(ids), kept):
+                for _ in self.feed(piece := ids[first : first + kept]):
+                    pass
+                pieces.append(self.latest_queries(len(piece)))
+        return np.concatenate(pieces, axis=1)
+
     def state(self) -> Tensors:
         """All that a snapshot needs. The chunks are fetched as they are written, so write it at once."""
-        self._settle()
         buffers = {name: self.device.download(buffer) for name, buffer in self.cache.fixed_buffers().items()}
         logits = np.empty(0, np.float32) if self.logits is None else self.device.download(self.logits)
-        return {"tokens": np.array(self.tokens, np.int32), "logits": logits, **buffers, **self.pager.state()}
+        return {"tokens": np.array(self.tokens, np.int32), "logits": logits, **buffers, **pager_state(self.pager)}
 
     def restore(self, state: Tensors) -> None:
         """Fill an empty sequence from what `state` gave. If that fails, it is still empty."""
@@ -213,17 +198,15 @@ class Sequence:
         logits = self.device.upload(expect(state, "logits", np.float32, (self.model.vocab_size,))) if tokens else None
         buffers = {name: expect(state, name, own.dtype, own.shape) for name, own in self.cache.fixed_buffers().items()}
         with uninterrupted():
-            self.pager.restore(state, len(tokens))
+            restore_pager(self.pager, state, len(tokens))
             self._write_buffers(buffers)
             self.tokens, self.logits = tokens, logits
 
     @contextmanager
-    def _whole_or_not_at_all(self, count: int) -> Iterator[None]:
+    def whole_or_not_at_all(self, count: int) -> Iterator[None]:
         """Around a batch of `count` tokens. If they do not get added, the caches go back to where they were."""
-        self.drop_guesses()
         length, kept = len(self.tokens), []
-        opens_chunk = self.settings.chunks_in(length + count) > self.table.chunks
-        resident = self.table.resident() if opens_chunk else None  # only then can it change
+        before = self.table  # an eviction replaces the table with a copy, so this one keeps what was resident
         try:
             if count > self.settings.chunk:  # these rings have no room for more that might be taken back
                 kept = [(ring.buffer, ring.buffer.copy()) for ring in (self.cache.queries, self.cache.features)]
@@ -232,11 +215,11 @@ class Sequence:
             cure = "the pool or the batch" if self.settings.batch > 1 else "the pool"
             raise KVFlashError(f"the {self.device.description} ran out of memory; lower {cure}") from error
         finally:
-            if self.table.length > len(self.tokens):
+            if len(self.tokens) == length:
                 with uninterrupted():
-                    self.pager.end_batch()
-                    resident = self.table.resident() if resident is None else resident
-                    self.pager.rewind(length, resident, self.table.scores)
+                    self.cache.abandon_batch()
+                    if self.table.length > length:
+                        self.pager.rewind(length, before.resident(), before.scores)
                     for buffer, copy in kept:
                         buffer[...] = copy
 
@@ -245,24 +228,12 @@ class Sequence:
         for first in range(0, len(hidden), self.settings.chunk):
             yield from self.device.download(self.model.logits(hidden[first : first + self.settings.chunk]))
 
-    def _keep(self, node: int, token: int) -> None:
-        logits = self._verifier.logits_after(node)
-        with uninterrupted():
-            self._verifier.accept(node)
-            self.tokens.append(token)
-            self.pager.append(len(self.tokens) - self.table.length)  # the root has its place already
-            self.logits = logits
-
     def _latest(self, ring: Recent, count: int) -> Array:
-        self._settle()
         return ring.read(np.arange(max(len(self.tokens) - count, 0), len(self.tokens)))
 
-    def _settle(self) -> None:
-        """Accepted guesses reach the cache late, so whatever reads the cache calls this first."""
-        with uninterrupted():
-            self._verifier.settle()
-
-    def _write_buffers(self, copies: dict[str, np.ndarray]) -> None:
+    def _write_buffers(self, copies: dict[str, Array]) -> None:
         for name, copy in copies.items():
-            if (buffer := self.cache.fixed_buffers()[name]).size:
+            if not isinstance(copy, np.ndarray):  # it is on a GPU already
+                self.cache.fixed_buffers()[name][...] = copy
+            elif (buffer := self.cache.fixed_buffers()[name]).size:
                 self.device.write(buffer, np.broadcast_to(copy, buffer.shape))

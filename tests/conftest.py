@@ -2,14 +2,17 @@
 
 import io
 import os
+import signal
 import sys
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tiny products gain nothing from threads; set before NumPy loads
+os.environ.setdefault("NUMBA_NUM_THREADS", "1")  # and threads that wait for each other crawl on a busy machine
 
 import pytest
-from checkpoints import FAMILIES, tiny_model
 from hypothesis import HealthCheck, Phase, settings
 from planted_bugs import BUGS
+from scripts import Witness
+from tiny_checkpoints import FAMILIES, tiny_model
 
 from refimpl.cli.main import main
 
@@ -19,7 +22,7 @@ seeded = settings(
 )
 settings.register_profile("seeded", seeded)
 settings.register_profile("deep", seeded, derandomize=False, max_examples=200)
-settings.register_profile("unshrunk", seeded, phases=[Phase.generate], report_multiple_bugs=False)
+settings.register_profile("unshrunk", seeded, phases=[Phase.explicit, Phase.generate], report_multiple_bugs=False)
 settings.load_profile("seeded")
 
 
@@ -28,6 +31,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with Ctrl-C ignored
     if name := config.getoption("plant"):
         BUGS[name].plant()
 
@@ -56,6 +60,21 @@ def llama(device):
 @pytest.fixture(scope="session")
 def hybrid(device):
     return tiny_model("qwen3_5", device)
+
+
+@pytest.fixture
+def bfloat16_tensor_cores():
+    from cuda_kernels.runtime import backend
+
+    if backend().capability < (8, 0):
+        pytest.skip("this card multiplies bfloat16 weights in float32")
+
+
+@pytest.fixture
+def witness():
+    """For a property about paging, which proves nothing unless its examples did all of these between them."""
+    yield (witness := Witness())
+    assert [deed for deed in ("eviction", "recall", "rewind") if not witness.seen[deed]] == []
 
 
 @pytest.fixture

@@ -3,11 +3,14 @@
 import math
 
 import numpy as np
-from scripts import Arbitrary, Feed, Generate, Pin
+from scripts import Arbitrary, Feed, Generate, Pin, Unpin
+from tiny_checkpoints import FIXTURES
 
 from refimpl import ops
-from refimpl.layout import Shared, Sliding
-from refimpl.ops.formats import FORMATS
+from refimpl.cache_spec import Shared, Sliding
+from refimpl.ops.formats.kv import FORMATS
+
+GOLDEN_TQ3 = dict(np.load(FIXTURES / "tq3" / "golden.npz"))  # from the original engine
 
 
 class Rules:
@@ -22,7 +25,7 @@ class Rules:
         for step in script:
             match step:
                 case Feed():
-                    window = min(32, self.tail * self.chunk, step.count) if step.lookahead else 0
+                    window = min(256, self.tail * self.chunk, step.count) if step.lookahead else 0
                     for left in range(step.count, 0, -1):
                         if left == window:
                             self.reselect()
@@ -35,14 +38,16 @@ class Rules:
                         self.countdown -= 1
                 case Pin():
                     self.pin(*step)
+                case Unpin():
+                    self.pinned -= {position // self.chunk for position in range(*step)}
         return self
 
     def written(self):
         return set(range(math.ceil(len(self.seen) / self.chunk)))
 
     def protected(self):
-        head = max(self.written(), default=0)
-        return {c for c in self.written() if c < self.sinks or c >= head - self.tail or c in self.pinned}
+        newest = max(self.written(), default=0)
+        return {c for c in self.written() if c < self.sinks or c >= newest - self.tail or c in self.pinned}
 
     def leaving_order(self, chunks):
         unscorable = sorted(c for c in chunks if c in self.scores and math.isnan(self.scores[c]))
@@ -82,6 +87,16 @@ class Rules:
         return np.array([[key // self.chunk in seen for key in range(len(self.seen))] for seen in self.seen])
 
 
+def as_stored(x, kv, keys):
+    """What a format leaves of keys or values [..., D], in the model's own basis."""
+    stored = FORMATS[kv]
+    if kv == "tq3_0":
+        before, after = (GOLDEN_TQ3[name] for name in ("signs1", "signs2"))
+        return (before * ops.hadamard(after * stored.decode(*stored.encode(x)).reshape(-1, 128))).reshape(x.shape)
+    turn = ops.hadamard if keys and kv in ("q8_0", "q4_0") else np.asarray
+    return turn(stored.decode(*stored.encode(turn(x))))
+
+
 class DenseCache:
     """The whole text in one batch: textbook attention in float64, with a mask on the full-attention layers."""
 
@@ -90,9 +105,8 @@ class DenseCache:
         self.positions = np.arange(len(mask), dtype=np.int32)
 
     def store(self, layer, k, v):
-        stored = FORMATS["f16" if isinstance(self.layout[layer], Sliding) and self.kv != "f32" else self.kv]
-        turn = ops.hadamard if stored.quantised else np.asarray
-        k, v = turn(stored.decode(*stored.encode(turn(k)))), stored.decode(*stored.encode(v))
+        kv = "f16" if isinstance(self.layout[layer], Sliding) and self.kv != "f32" else self.kv
+        k, v = as_stored(k, kv, keys=True), as_stored(v, kv, keys=False)
         self.kept[layer] = k.astype(float), v.astype(float)
 
     def attend(self, layer, q):

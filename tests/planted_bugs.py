@@ -27,28 +27,31 @@ class Bug(NamedTuple):
 
 ATTENTION = "conformance/test_kernel_checks.py::test_our_attention"
 SET_ROWS = "conformance/test_kernel_checks.py::test_our_set_rows"
-PAGER = "test_page_table.py::test_the_table_passes_the_check_that_other_pagers_get"
+PAGER = "paging/test_page_table.py::test_the_table_passes_the_check_that_other_pagers_get"
 MACHINE = "test_state_machine.py::test_a_tour_of_every_rule"
+EXACT = "test_exact.py::test_exact_is_the_full_cache"
 NOT_CLOSE, OTHER_BITS = "Not equal to tolerance", "Arrays are not equal"
 
 BUGS = {
     "slot-order-sums": Bug(
-        "ops.attention:attend",
-        "return masked_attention(q, k, v, mask[:, seen], scale)",
+        "ops.attention:lined_up",
+        "return k, v, mask[:, seen]",
         "order = np.argsort(table.blocks[used].repeat(chunk)[seen], kind='stable');"
-        "return masked_attention(q, k[order], v[order], mask[:, seen][:, order], scale)",
+        "return k[order], v[order], mask[:, seen][:, order]",
         "test_guarantees.py::test_relocation",
         OTHER_BITS,
     ),
     "zeroing-for-masking": Bug(
-        "ops.attention:attend",
-        "return masked_attention(q, k, v, mask[:, seen], scale)",
+        "ops.attention:lined_up",
+        "return k, v, mask[:, seen]",
         "k, v = (np.pad(x, [(0, len(key_positions) - last - 1), (0, 0), (0, 0)]) for x in (k, v));"
-        "mask[:, last + 1 :] = True; return masked_attention(q, k, v, mask[:, first:], scale)",
+        "mask[:, last + 1 :] = True; return k, v, mask[:, first:]",
         ATTENTION,
         "attention-part-filled",
     ),
-    "weight-of-zero": Bug("ops.attention:attend", "slice(first, last + 1)", "slice(None)", ATTENTION, "attention-nan"),
+    "weight-of-zero": Bug(
+        "ops.attention:lined_up", "slice(first, last + 1)", "slice(None)", ATTENTION, "attention-nan"
+    ),
     "maximum-from-zero": Bug(
         "ops.attention:masked_attention",
         "scores.max(axis=-1, keepdims=True)",
@@ -66,18 +69,28 @@ BUGS = {
     ),
     "slot-minus-one": Bug("ops.rows:check_slots", "slots.min() < 0 or ", "", SET_ROWS, "-1 reached a write"),
     "round-to-even": Bug(
-        "ops.formats:quantise_q8_0",
+        "ops.formats.kv:quantise_q8_0",
         "whole + np.trunc(2 * (steps - whole))",
         "np.rint(steps)",
-        "test_ops.py::test_quantised_values_have_the_bits_of_the_gguf_package",
+        "ops/test_ops.py::test_quantised_values_have_the_bits_of_the_gguf_package",
         "At index",
     ),
-    "queries-not-spread": Bug(
-        "paging.cache:ModelCache.attend",
-        "self.spread(layer, q)",
+    "queries-not-transformed": Bug(
+        "cache.model_cache:ModelCache.attend",
+        "self.ops.rotate(q, rows.format.key_rotation)",
         "q",
         "test_guarantees.py::test_narrow_formats_stay_near_the_masked_float64_answer",
         "< 0.01",
+    ),
+    "values-left-rotated": Bug(
+        "cache.model_cache:ModelCache.attend",
+        "self.ops.rotate(mixed, rows.format.value_rotation, inverse=True)",
+        "mixed",
+        "test_guarantees.py::test_narrow_formats_stay_near_the_masked_float64_answer",
+        "< 0.05",
+    ),
+    "placement-ignored": Bug(
+        "paging.pager:Pager.empty_table", "s.placement_seed", "None", "test_guarantees.py::test_relocation", "no seed"
     ),
     "unprotected-tail": Bug("paging.page_table:PageTable.is_protected", " - self.tail", "", PAGER, "rule `victim`"),
     "missing-score-of-0": Bug("paging.page_table:PageTable._worth", "return 0,", "return 1,", PAGER, "(score nan)"),
@@ -90,18 +103,16 @@ BUGS = {
         "At index",
     ),
     "keys-alone-paged-in": Bug(
-        "paging.pager:Pager._change",
+        "paging.pager:Pager.carry_out",
         "self.pool.memory[block], self.host[chunk]",
         "self.pool.memory[block, : self.pool.key_bytes], self.host[chunk][: self.pool.key_bytes]",
         "test_guarantees.py::test_round_trip",
         "changed",
     ),
-    "copy-not-awaited": Bug(
-        "paging.pager:Pager._take_effect", "self.device.await_copies()", "pass", MACHINE, NOT_CLOSE
-    ),
+    "copy-not-awaited": Bug("paging.pager:Pager.adopt", "self.device.await_copies()", "pass", MACHINE, NOT_CLOSE),
     "failed-batch-kept": Bug(
-        "sequence:Sequence._whole_or_not_at_all",
-        "self.pager.rewind(length, resident, self.table.scores)",
+        "sequence:Sequence.whole_or_not_at_all",
+        "self.pager.rewind(length, before.resident(), before.scores)",
         "self.table.length = length",
         "test_context.py::test_a_failure_in_mid_batch_leaves_the_last_completed_batch",
         "'resident'",
@@ -124,20 +135,51 @@ BUGS = {
         NOT_CLOSE,
     ),
     "rejected-guesses-in-the-state": Bug(
-        "verifier:Verifier.settle",
+        "decoding.verifier:Verifier.settle",
         "if self._calls and len(nodes) < size:",
         "if not self._tree.is_chain:",
         MACHINE,
         NOT_CLOSE,
     ),
-    "guesses-pass-a-reselect": Bug(
-        "context:Context._decode", "chunk, countdown, ", "chunk, ", MACHINE, "stopped early"
+    "guesses-not-counted": Bug(
+        "context:Context._counting_down",
+        "countdown - 1",
+        "countdown - (not self._speculator or self._speculator._round_tokens < 2)",
+        MACHINE,
+        "stopped early",
     ),
     "ring-too-short": Bug(
-        "paging.ring:ring_blocks",
-        " + settings.chunks_in(settings.lookahead)",
+        "cache.ring:ring_blocks",
+        " + settings.chunks_in(settings.recent)",
         "",
         "test_guarantees.py::test_a_probe_overwrites_no_row_of_a_sliding_window",
+        NOT_CLOSE,
+    ),
+    "pieces-weighed-alike": Bug(
+        "ops.partial_attention:join",
+        "so_far.log_mass[:] = log_mass",
+        "so_far.log_mass[:] = part.log_mass",
+        EXACT,
+        NOT_CLOSE,
+    ),
+    "stale-absent-chunks": Bug(
+        "paging.streaming:Streamer._stream",
+        "self._cut_for is not self._pager.table",
+        "self._cut_for is None or self._cut_for.chunks != self._pager.table.chunks",
+        EXACT,
+        NOT_CLOSE,
+    ),
+    "leaving-chunk-hidden": Bug(
+        "paging.wide_batch:WideBatch.begin", "if pager.settings.exact:", "if False:", EXACT, NOT_CLOSE
+    ),
+    "draft-stays-in-the-pool": Bug(
+        "cache.model_cache:ModelCache.resident_only", "self.streamer.paused = False", "pass", EXACT, NOT_CLOSE
+    ),
+    "piece-not-awaited": Bug(
+        "paging.streaming:Streamer._stream",
+        "self._device.await_copies()",
+        "pass",
+        "test_exact.py::test_exact_waits_for_late_copies_and_forgets_an_earlier_text",
         NOT_CLOSE,
     ),
     "countdown-not-saved": Bug("context:Context.save", "self._countdown", "None", MACHINE, NOT_CLOSE),

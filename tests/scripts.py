@@ -1,15 +1,22 @@
 """Hypothesis strategies for settings and for things to do to a context, and the ways to compare two runs."""
 
+from collections import Counter
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 from refimpl import KVFlashError, Policy
+from refimpl.paging.listener import Listener
 
 VOCAB = 272
 MAX_CTX = 512
-FORMATS = ["f32", "f16", "q8_0", "q4_0"]
+FORMATS = ["f32", "f16", "q8_0", "q4_0"]  # those that the tiny checkpoints' heads allow
+EVERY_FORMAT = [*FORMATS, pytest.param("tq3_0", marks=pytest.mark.slow)]  # for `suited_to`
+# The bound on the median relative error of the logits, beside an oracle that rounds its rows in the same way.
+NARROW_FORMATS = [("f16", 0.002), ("q8_0", 0.01), ("q4_0", 0.05), ("tq3_0", 0.05)]
 
 
 class Feed(NamedTuple):
@@ -31,6 +38,31 @@ class Generate(NamedTuple):
 class Pin(NamedTuple):
     start: int
     stop: int
+
+
+class Unpin(NamedTuple):
+    start: int
+    stop: int
+
+
+class Witness(Listener):
+    """Notes what contexts really did: `moves` of the latest one, and `seen` over all of them."""
+
+    def __init__(self):
+        self.seen = Counter()
+
+    def watching(self, context):
+        self.moves = []
+        context.listen(self)
+        return context
+
+    @contextmanager
+    def change(self, cause, events, **details):
+        self.moves += events
+        self.seen[cause] += 1
+        self.seen["eviction"] += sum(event.kind == "page_out" for event in events)
+        self.seen["recall"] += sum(event.kind == "page_in" for event in events) * (cause == "reselect")
+        yield
 
 
 def random_ids(count, seed=0):
@@ -64,7 +96,8 @@ seeds = st.integers(0, 999)
 feeds = st.builds(Feed, st.integers(1, 30), seeds, st.booleans())
 generations = st.builds(Generate, st.integers(0, 12), st.sampled_from([0.0, 0.9]), seeds)
 pins = st.builds(lambda start, size: Pin(start, start + size), st.integers(0, 90), st.integers(1, 5))
-steps = st.lists(feeds | generations | pins, max_size=4)
+unpins = st.builds(lambda start, size: Unpin(start, start + size), st.integers(0, 60), st.integers(1, 60))
+steps = st.lists(feeds | generations | pins | unpins, max_size=4)
 policies = st.sampled_from(["scan", "qk", "lru", Arbitrary()])
 
 
@@ -73,6 +106,13 @@ def scripts(draw, pool):
     """A prompt that overflows the pool, anything at all, and then enough generation for a reselect."""
     prompt = Feed(pool["pool"] + draw(st.integers(1, 20)), draw(seeds), draw(st.booleans()))
     return [prompt, *draw(steps), Generate(pool["tau"] + draw(st.integers(1, 5)))]
+
+
+# Every property runs this one too, so that none depends on its draws to evict, recall and rewind.
+EVENTFUL = (
+    {"pool": 28, "chunk": 4, "sinks": 1, "tail": 2, "tau": 3, "kv": "f32", "max_ctx": MAX_CTX, "batch": 2},
+    [Feed(70, 0, lookahead=True), Pin(9, 10), Generate(4, 0.9), Unpin(0, 20), Feed(9, 1, lookahead=True), Generate(5)],
+)
 
 
 def pools_and_scripts(kv=FORMATS):
@@ -93,7 +133,9 @@ def play(context, script):
                     context.pin(*step)
                 except KVFlashError as refusal:
                     assert "too small" in str(refusal)
-    return np.array(rows, np.float32).reshape(-1, VOCAB)
+            case Unpin():
+                context.unpin(*step)
+    return np.array(rows, np.float32).reshape(-1, context.model.vocab_size)
 
 
 def assert_same_bits(actual, expected):

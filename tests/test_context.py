@@ -1,13 +1,16 @@
 """`Context` as a caller meets it: what it refuses, and what is left when something fails."""
 
 import signal
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoints import tiny_model
 from scripts import Arbitrary, Feed, Generate, assert_same_bits, ledger, play, random_ids
+from tiny_checkpoints import tiny_model
 from unreliable import Unreliable
 
+import refimpl
 from refimpl import Context, KVFlashError, Policy
 from refimpl.paging import host_store, staging
 
@@ -245,3 +248,59 @@ def test_contexts_that_share_a_model_do_not_disturb_each_other(hybrid):
         rows += list(play(one, [step]))
         play(other, [Feed(5, 7), Generate(2)])
     assert_same_bits(np.array(rows), play(Context(hybrid, **SMALL), script))
+
+
+def test_a_plain_token_enters_few_files_and_none_about_speculation(model):
+    context, entered = Context(model, **SMALL), set()
+    context.feed(random_ids(41))
+    tokens = context.generate(3, stop=[])
+    next(tokens)
+    sys.setprofile(lambda frame, event, _: entered.add(Path(frame.f_code.co_filename)))
+    try:
+        next(tokens)
+    finally:
+        sys.setprofile(None)
+    package = Path(refimpl.__file__).parent
+    ours = {path.relative_to(package).as_posix() for path in entered if path.is_relative_to(package)}
+    ours = {path for path in ours if not path.startswith(("ops/", "models/"))}
+    assert "paging/page_table.py" in ours and len(ours) <= 12
+    assert [path for path in ours if path.startswith("decoding/")] == ["decoding/sampling.py"]
+
+
+def test_a_mark_serves_until_the_text_goes_back_past_it(hybrid):
+    context, other = Context(hybrid, **SMALL), Context(hybrid, **SMALL)
+    empty = context.mark()
+    context.feed(random_ids(30))
+    early = context.mark()
+    expected = context.feed(random_ids(40, seed=1))
+    late = context.mark()
+    for _ in range(2):
+        context.rewind(early)
+        assert_same_bits(context.feed(random_ids(40, seed=1)), expected)
+    for void in (late, other.mark(), 30, None, []):
+        with pytest.raises(KVFlashError, match="no mark of this text"):
+            context.rewind(void)
+    assert len(context) == 70
+    context.rewind(empty)
+    assert context.tokens == [] and context.logits is None
+    context.reset()
+    with pytest.raises(KVFlashError, match="reset has passed it"):
+        context.rewind(empty)
+
+
+def test_an_unpinned_chunk_can_leave_and_frees_its_place_for_another_pin(llama):
+    context = Context(llama, 24, "lru", chunk=4, sinks=1, tail=2)
+    context.pin(4, 8)
+    context.feed(random_ids(60))
+    with pytest.raises(KVFlashError, match="too small"):
+        context.pin(12, 13)
+    context.unpin(8, 99)
+    context.feed(random_ids(8))
+    assert 1 in context.resident_chunks()
+    context.unpin()
+    context.feed(random_ids(4))
+    assert 1 not in context.resident_chunks()
+    context.pin(12, 13)
+    assert 3 in context.resident_chunks()
+    with pytest.raises(KVFlashError, match="stop"):
+        context.unpin(5, 5)

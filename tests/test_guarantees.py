@@ -4,15 +4,19 @@ import itertools
 
 import numpy as np
 import pytest
-from checkpoints import on_cpu, tiny_model
-from hypothesis import assume, given
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from oracles import Rules, dense_logits
 from scripts import (
+    EVENTFUL,
+    EVERY_FORMAT,
+    NARROW_FORMATS,
     Arbitrary,
     Feed,
     Generate,
     Pin,
+    Unpin,
+    Witness,
     assert_close,
     assert_same_bits,
     ledger,
@@ -24,18 +28,26 @@ from scripts import (
     seeds,
     steps,
 )
+from tiny_checkpoints import on_cpu, suited_to, tiny_model
 
 from refimpl import Context, Policy
+from refimpl.cache.footprint import footprint
 from refimpl.paging import staging
-from refimpl.paging.sizing import footprint
 from refimpl.policies import host_rows
 from refimpl.policies.registry import make_policy
 
 
+def in_every_format(test):
+    """The formats share the profile's examples between them."""
+    return pytest.mark.parametrize("kv", EVERY_FORMAT)(settings(max_examples=settings().max_examples // 4 + 1)(test))
+
+
+@in_every_format
 @given(pools(), seeds)
-def test_round_trip(model, pool, seed):
+def test_round_trip(model, kv, pool, seed):
     """Each chunk's bytes are noted as it fills, and compared, in the pool, whenever it is there again."""
-    context, noted = Context(model, policy=Arbitrary(), **pool | {"tau": 1}), {}
+    model = suited_to(kv, model)
+    context, noted = Context(model, policy=Arbitrary(), **pool | {"tau": 1, "kv": kv}), {}
     pager = context.sequence.pager
     context.feed([seed % model.vocab_size])
     for _ in context.generate(pool["pool"] + 5 * pool["chunk"], temperature=1.0, seed=seed, stop=[]):
@@ -46,21 +58,31 @@ def test_round_trip(model, pool, seed):
     assert context.stats.page_ins > 0
 
 
+@in_every_format
 @given(pools_and_scripts(), policies, seeds)
-def test_relocation(model, case, policy, seed):
-    pool, script = case
-    plain = Context(model, policy=policy, **pool | {"placement_seed": None})
-    shuffled = Context(model, policy=policy, **pool | {"placement_seed": seed})
+@example(EVENTFUL, "scan", 0)
+def test_relocation(model, kv, witness, case, policy, seed):
+    model = suited_to(kv, model)
+    pool, script, unshuffled = case[0] | {"kv": kv}, case[1], Witness()
+    plain = unshuffled.watching(Context(model, policy=policy, **pool | {"placement_seed": None}))
+    tries = (Context(model, policy=policy, **pool | {"placement_seed": seed + more}) for more in range(20))
+    shuffled = next((context for context in tries if context.sequence.table.free[0] != 0), None)
+    assert shuffled, "no seed changes the placement"
+    witness.watching(shuffled)
     shuffled.sequence.pager.pool.memory.fill(0xFF)  # NaN in every format, in every slot that is not yet written
     for ring in shuffled.sequence.cache.rings:
         ring.pool.memory.fill(0xFF)
     assert_same_bits(play(shuffled, script), play(plain, script))
     assert ledger(shuffled) == ledger(plain)
+    assert [move[:2] for move in witness.moves] == [move[:2] for move in unshuffled.moves]
+    assert [move.block for move in witness.moves] != [move.block for move in unshuffled.moves]
 
 
+@in_every_format
 @given(pools_and_scripts(), policies)
-def test_pooled_has_the_bits_of_full_until_the_first_eviction(model, case, policy):
-    pool, script = case
+def test_pooled_has_the_bits_of_full_until_the_first_eviction(model, kv, case, policy):
+    model = suited_to(kv, model)
+    pool, script = case[0] | {"kv": kv}, case[1]
     script = [Feed(pool["pool"] // 2, 1, lookahead=True), Generate(pool["pool"] // 4), *script[1:], Feed(99, 2)]
     pooled, full = (play(Context(model, policy=policy, **pool | {"pool": n}), script) for n in (pool["pool"], None))
     assert_same_bits(pooled[: pool["pool"]], full[: pool["pool"]])
@@ -68,17 +90,19 @@ def test_pooled_has_the_bits_of_full_until_the_first_eviction(model, case, polic
 
 
 @given(pools_and_scripts(kv=["f32"]), st.booleans())
-def test_pooled_is_full_with_the_absent_chunks_masked(model, case, scoring):
+@example(EVENTFUL, True)
+def test_pooled_is_full_with_the_absent_chunks_masked(model, witness, case, scoring):
     pool, script = case
-    context = Context(model, policy=Arbitrary() if scoring else "lru", **pool)
+    context = witness.watching(Context(model, policy=Arbitrary() if scoring else "lru", **pool))
     logits, rules = play(context, script), Rules(**pool, scoring=scoring).play(script)
-    assert context.resident_chunks() == sorted(rules.resident)
+    assert context.resident_chunks() == sorted(rules.resident) and not rules.mask()[-1].all()
     assert_close(logits, dense_logits(on_cpu(model), context.tokens, rules.mask()))
 
 
-@pytest.mark.parametrize(("kv", "tolerance"), [("f16", 0.002), ("q8_0", 0.01), ("q4_0", 0.05)])
+@pytest.mark.parametrize(("kv", "tolerance"), NARROW_FORMATS)
 def test_narrow_formats_stay_near_the_masked_float64_answer(model, kv, tolerance):
     """The oracle rounds its rows too, but a last bit can flip a code. The bound is on the median relative error."""
+    model = suited_to(kv, model)
     pool = {"pool": 24, "chunk": 4, "sinks": 1, "tail": 2, "tau": 3, "kv": kv}
     script = [Feed(60, 0, lookahead=True), Generate(10)]
     context = Context(model, policy=Arbitrary(), **pool)
@@ -108,15 +132,17 @@ class Meter:
         return measured
 
 
+@in_every_format
 @given(pools(), policies, st.integers(1, 12))
-def test_bound(model, monkeypatch, pool, policy, more_chunks):
+def test_bound(model, kv, monkeypatch, pool, policy, more_chunks):
     """Once the fixed buffers have been filled, a longer text allocates nothing new and handles no larger array."""
+    model = suited_to(kv, model)
     with monkeypatch.context() as patch:
         sizes = {}
         patch.setattr(host_rows, "ROWS_AT_ONCE", 16)  # so that a short text fills these buffers too
         patch.setattr(staging, "BATCH_CHUNKS", 16)
         patch.setattr(model, "device", Meter(model.device, {"zeros", "upload"}, sizes))
-        context = Context(model, policy=policy, **pool)
+        context = Context(model, policy=policy, **pool | {"kv": kv})
         cache, cost = context.sequence.cache, footprint(model.layout, context.settings)
         assert context.stats.pool_bytes == pool["pool"] * cost.per_token
         buffers = [*cache.fixed_buffers().values(), cache.recurrent.buffer]
@@ -128,6 +154,7 @@ def test_bound(model, monkeypatch, pool, policy, more_chunks):
         short = dict(sizes)
         play(context, [Feed(more_chunks * pool["chunk"], 1, lookahead=True), Generate(pool["tau"] + 2)])
         assert sizes == short and "attend" in sizes and "zeros" not in sizes
+        assert context.stats.page_outs > more_chunks
 
 
 class TieWatch(Policy):
@@ -145,10 +172,12 @@ class TieWatch(Policy):
 
 
 @given(pools_and_scripts(kv=["f32"]), policies, st.lists(st.integers(1, 7), min_size=1, max_size=5))
-def test_schedule(model, case, policy, sizes):
+@example(EVENTFUL, Arbitrary(), [3, 1])
+def test_schedule(model, witness, case, policy, sizes):
     pool, script = case
     watch, sizes = TieWatch(policy), itertools.cycle(sizes)
     whole, cut = Context(model, policy=watch, **pool), Context(model, policy=TieWatch(policy), **pool | {"batch": 1})
+    witness.watching(cut)
     for step in script:
         expected, rows = play(whole, [step]), []
         assume(not watch.near_tie)
@@ -169,11 +198,13 @@ def test_schedule(model, case, policy, sizes):
         assert_close(np.reshape(rows, expected.shape), expected)
 
 
-@given(pools_and_scripts(), policies, st.booleans(), st.data())
-def test_resume(model, tmp_path, case, policy, full_cache, data):
-    pool, script = case
-    script = [Pin(5, 6), Feed(data.draw(st.integers(1, 9)), 3), *script]
-    stop = data.draw(st.integers(0, len(script) - 1))
+@in_every_format
+@given(pools_and_scripts(), policies, st.booleans(), st.integers(1, 9), st.integers(0, 7))
+@example(EVENTFUL, "scan", False, 3, 5)
+def test_resume(model, kv, witness, tmp_path, case, policy, full_cache, first, stop):
+    model = suited_to(kv, model)
+    pool, script = case[0] | {"kv": kv}, [Pin(5, 6), Feed(first, 3), *case[1]]
+    stop %= len(script)
     pool |= {"pool": None} if full_cache and stop % 2 else {}
     unbroken, saved = (Context(model, policy=policy, **pool) for _ in range(2))
     play(unbroken, script[:stop])
@@ -181,7 +212,7 @@ def test_resume(model, tmp_path, case, policy, full_cache, data):
     saved.save(tmp_path / "snapshot")
     loaded = Context.load(tmp_path / "snapshot", model, policy=None if isinstance(policy, str) else policy)
 
-    assert ledger(loaded) == ledger(unbroken)
+    assert ledger(witness.watching(loaded)) == ledger(unbroken)
     if len(unbroken):
         assert_same_bits(loaded.logits, unbroken.logits)
     assert_same_bits(play(loaded, script[stop:]), play(unbroken, script[stop:]))
@@ -189,16 +220,19 @@ def test_resume(model, tmp_path, case, policy, full_cache, data):
 
 
 @given(pools_and_scripts(), policies, steps)
-def test_a_rewind_leaves_no_trace(model, case, policy, detour):
+@example(EVENTFUL, "scan", [Generate(7)])
+def test_a_rewind_leaves_no_trace(model, witness, case, policy, detour):
     """However far it goes: past the window, past the tail, and past reselects."""
     pool, (prompt, *script) = case
     prompt, next_prompt = prompt._replace(lookahead=False), Feed(7, 1, lookahead=True)
     direct, returned = (Context(model, policy=policy, **pool) for _ in range(2))
     play(direct, [prompt])
     play(returned, [prompt])
-    mark = returned.sequence.mark()
-    play(returned, [Feed(50, 9, lookahead=True), *(step for step in detour if not isinstance(step, Pin))])
+    mark = witness.watching(returned).mark()
+    play(returned, [Feed(50, 9, lookahead=True), *(step for step in detour if not isinstance(step, Pin | Unpin))])
+    assert returned.resident_chunks() != direct.resident_chunks()
     returned.rewind(mark)
+    assert ledger(returned) == ledger(direct)
     assert_same_bits(play(returned, [next_prompt, *script]), play(direct, [next_prompt, *script]))
 
 
@@ -207,6 +241,7 @@ def test_a_reset_context_is_a_new_one(model, case, policy):
     pool, script = case
     used = Context(model, policy=policy, **pool)
     play(used, [Pin(9, 10), Feed(70, 5, lookahead=True), Generate(3)])
+    assert used.stats.page_outs
     used.reset()
     assert_same_bits(play(used, script), play(Context(model, policy=policy, **pool), script))
 

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from checkpoints import SMOLLM
+from tiny_checkpoints import SMOLLM
 
 from refimpl import Context, load_model, load_proposer
 from refimpl.bench.facts import draw_facts, story

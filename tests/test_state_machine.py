@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
-from checkpoints import on_cpu
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -20,7 +19,23 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from oracles import Rules, dense_logits
-from scripts import MAX_CTX, Arbitrary, Feed, Generate, Pin, assert_close, feeds, generations, pins, play, pools, seeds
+from scripts import (
+    MAX_CTX,
+    Arbitrary,
+    Feed,
+    Generate,
+    Pin,
+    Unpin,
+    assert_close,
+    feeds,
+    generations,
+    pins,
+    play,
+    pools,
+    seeds,
+    unpins,
+)
+from tiny_checkpoints import on_cpu
 from unreliable import Unreliable
 
 from refimpl import Context, KVFlashError, Policy, load_proposer
@@ -118,6 +133,11 @@ class Machine(RuleBasedStateMachine):
         if not failures:
             self.rules.pin(*pin)
 
+    @rule(step=unpins)
+    def unpin(self, step):
+        play(self.context, [step])
+        self.rules.play([step])
+
     @rule(fault=faults)
     def save_and_load(self, fault):
         self.context.save(self.folder / "snapshot")
@@ -189,6 +209,8 @@ def test_a_tour_of_every_rule(hybrid, tmp_path, guessing, batch):
         (machine.pin, Pin(9, 20), None),
         (machine.feed_or_generate, Feed(20, 2, lookahead=True), "policy"),
         (machine.feed_or_generate, Feed(20, 3, lookahead=True), None),
+        (machine.unpin, Unpin(0, 12)),
+        (machine.feed_or_generate, Generate(9), None),
         (machine.reset, 18),
         (machine.feed_or_generate, Generate(12), None),
     ]:

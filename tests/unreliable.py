@@ -18,6 +18,9 @@ class Unreliable:
     def copy_in(self, target, source):
         self.queue.append((self.device.copy_in, target, source))
 
+    def gatherer(self, runs):
+        return lambda *arguments: self.queue.append((self.device.gatherer(runs), *arguments))
+
     def copy_out(self, target, source):
         self.outs += 1
         self.queue.append((self.device.copy_out, target, source))

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import NoReturn
 
-from refimpl.errors import KVFlashError
-from refimpl.paging.sizing import PoolRequest
+from refimpl.planning.pool_size import PoolRequest
+from refimpl.support.errors import KVFlashError
 
 UNITS = {"b": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}
 

@@ -2,18 +2,35 @@
 
 import argparse
 
-from refimpl.bench import attention, context, decode, kernels, parity, restore, speculation
-from refimpl.bench.workbench import recall, record, replay, rescoring
+from refimpl.bench import (
+    attention,
+    context,
+    decode,
+    exact,
+    experts,
+    kernels,
+    llamacpp,
+    parity,
+    products,
+    restore,
+    speculation,
+)
+from refimpl.bench.workbench import formats, recall, record, replay, rescoring
 from refimpl.cli.arguments import add_commands
 
 BENCHMARKS = {
     "attention": attention,
     "context": context,
     "decode": decode,
+    "exact": exact,
+    "experts": experts,
     "kernels": kernels,
+    "llamacpp": llamacpp,
     "parity": parity,
+    "products": products,
     "restore": restore,
     "speculation": speculation,
+    "formats": formats,
     "recall": recall,
     "record": record,
     "replay": replay,

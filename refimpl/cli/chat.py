@@ -6,13 +6,16 @@ import sys
 import textwrap
 from collections.abc import Iterator
 
+from refimpl.cli.answering import note_if_cut_off, print_pieces, sampling, sampling_notes
 from refimpl.cli.arguments import position_range
-from refimpl.cli.engine import Engine, banner, note_if_cut_off, paging_summary
-from refimpl.cli.flags import add_engine_arguments, sampling
-from refimpl.conversation import Conversation, Reading, opening
-from refimpl.display import note, progress_bar, residency_map
-from refimpl.errors import KVFlashError
-from refimpl.text_files import checked_text, read_text
+from refimpl.cli.banners import banner, out_of_sight, paging_summary
+from refimpl.cli.flags import add_answering_arguments, add_engine_arguments, start_engine
+from refimpl.serving.conversation import Conversation, opening
+from refimpl.serving.engine import Engine
+from refimpl.serving.held_text import Reading
+from refimpl.support.display import note, progress_bar, residency_map
+from refimpl.support.errors import KVFlashError
+from refimpl.support.text_files import checked_text, decoded
 
 HELP = """\
 /save FILE        write the conversation and its cache to a snapshot
@@ -25,9 +28,10 @@ Start a message with // to send a / as its first character."""
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     start = parser.add_mutually_exclusive_group().add_argument
-    start("--file", metavar="DOCUMENT", help="a UTF-8 or UTF-16 text file to talk about")
+    start("--file", metavar="DOCUMENT", help="a text file to talk about")
     start("--load", metavar="SNAPSHOT", help="go on from a conversation that /save wrote")
     add_engine_arguments(parser)
+    add_answering_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -37,28 +41,47 @@ def run(args: argparse.Namespace) -> int:
         raise KVFlashError("standard input carries the conversation, so --file must name a file")
     if args.load and (given := _settled_by_a_snapshot(args)):
         raise KVFlashError(f"a snapshot brings its own settings and system prompt, so --load cannot go with {given}")
-    document = read_text(args.file) if args.file else ""
-    if args.file and not document.strip():
-        raise KVFlashError(f"the document {args.file} is empty")
-    chat, interactive, status = Chat(args, document), sys.stdin.isatty(), 0
-    for line in _typed_lines() if interactive else _piped_lines():
-        if line in ("/quit", "/exit"):
-            break
+    chat = Chat(args)
+    with chat.engine.saving_profile():
+        return _converse(chat)
+
+
+def _converse(chat: "Chat") -> int:
+    interactive, status = sys.stdin.isatty(), 0
+    for line in _typed_lines() if interactive else _piped_lines(chat.engine):
         try:
+            if (line := (line if isinstance(line, str) else decoded(line, "that line")).strip()) in ("/quit", "/exit"):
+                break
             chat.handle(line)
         except KVFlashError as error:  # the conversation is whole, so it goes on
             note(f"kvflash: {error}")
             status = 0 if interactive else 2
         except KeyboardInterrupt:
+            if not interactive:  # nobody is there to type the next turn, and the others were not meant to run
+                raise
             note("(stopped)")
     return status
 
 
 def _settled_by_a_snapshot(args: argparse.Namespace) -> str:
     parser = argparse.ArgumentParser()
-    add_engine_arguments(parser)
-    names = "pool", "max_pool", "kv", "tau", "max_ctx", "batch", "system", "pin_system", "tree", "gate"
-    return ", ".join(f"--{name.replace('_', '-')}" for name in names if getattr(args, name) != parser.get_default(name))
+    add_arguments(parser)
+    defaults = parser.parse_args(["MODEL"])
+    names: tuple[str, ...] = (
+        "pool",
+        "max_pool",
+        "kv",
+        "tau",
+        "max_ctx",
+        "batch",
+        "system",
+        "pin_system",
+        "tree",
+        "gate",
+        "exact",
+    )
+    names += "cache_type_k", "cache_type_v", "ddtree"
+    return ", ".join(f"--{name.replace('_', '-')}" for name in names if getattr(args, name) != getattr(defaults, name))
 
 
 def _typed_lines() -> Iterator[str]:
@@ -67,7 +90,7 @@ def _typed_lines() -> Iterator[str]:
     note("Ask away. /help lists the commands.")
     while True:
         try:
-            yield input("> ").strip()
+            yield input("> ")
         except EOFError:
             note("")
             return
@@ -75,27 +98,39 @@ def _typed_lines() -> Iterator[str]:
             note("\n(Ctrl-D or /quit leaves)")
 
 
-def _piped_lines() -> Iterator[str]:
-    for line in sys.stdin.buffer:
-        yield line.decode("utf-8-sig", errors="surrogateescape").strip()
+def _piped_lines(engine: Engine) -> Iterator[bytes]:
+    """A program may wait for each answer before it writes the next line, so they are taken as they come."""
+    most = engine.tokenizer.most_bytes(engine.max_ctx)
+    while line := sys.stdin.buffer.readline(most + 1):
+        if len(line) > most:
+            raise KVFlashError(f"a line of standard input is too long for max_ctx, {engine.max_ctx:,} tokens")
+        yield line
 
 
 class Chat:
-    def __init__(self, args: argparse.Namespace, document: str) -> None:
-        self.sampling, self.engine = sampling(args), Engine(args)
+    """A conversation, and the commands that can be typed into it."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.sampling, self.engine, self._stops = sampling(args), start_engine(args), args.stop
+        engine = self.engine
         if args.load:
             self.load(args.load)
+            for line in (*engine.notes, *sampling_notes(args, engine.model)):
+                note(f"  {line}")
             return
-        context = self.engine.open_context(len(opening(self.engine.tokenizer, self.engine.system, document)))
-        self.conversation = Conversation(context, args.system, document, self.engine.prefix_cache)
+        document = engine.read_document(args.file) if args.file else ""
+        if args.file and not document.strip():
+            raise KVFlashError(f"the document {args.file} is empty")
+        context = engine.open_context(len(opening(engine.tokenizer, engine.system, document, **engine.variables)))
+        note(*banner(context, *engine.notes, *sampling_notes(args, context.model)))
+        self.conversation = Conversation(context, args.system, document, engine.prefix_cache, engine.variables)
         if document:
             with progress_bar("reading", len(self.conversation.next_opening())) as progress:
                 reading = self.conversation.prepare(progress)
             note(f"{args.file}: {_describe(reading)}")
 
     def handle(self, line: str) -> None:
-        if "\0" in checked_text(line, "that line"):
-            raise KVFlashError("the encoding of that line is not UTF-8")
+        checked_text(line, "that line")
         if line.startswith("//") or (line and not line.startswith("/")):
             self.turn(line.removeprefix("/"))
             return
@@ -103,10 +138,10 @@ class Chat:
             case []:
                 pass
             case ["/save", path]:
-                self.conversation.save(path)
+                self.conversation.save(path := _unquoted(path))
                 note(f"saved {len(self.conversation.context):,} tokens to {path}")
             case ["/load", path]:
-                self.load(path)
+                self.load(_unquoted(path))
             case ["/pin", positions]:
                 self.pin(positions)
             case ["/pool"]:
@@ -120,18 +155,15 @@ class Chat:
         conversation = self.conversation
         with progress_bar("reading", len(conversation.prompt_for(question))) as progress:
             reading = conversation.ask(question, progress)
-        asked = len(conversation.context)
-        try:
-            with contextlib.closing(conversation.answer(**self.sampling)) as pieces:
-                for piece in pieces:
-                    print(piece, end="", flush=True)
-        finally:
-            print(flush=True)
-        note(f"({_describe(reading)}; wrote {len(conversation.context) - asked:,})")
-        note_if_cut_off(conversation.context)
+        with contextlib.closing(conversation.answer(self.engine.stops(self._stops), **self.sampling)) as pieces:
+            print_pieces(pieces)
+        note_if_cut_off(conversation.reply, conversation.context.settings.max_ctx)
+        note(f"({_describe(reading)}; wrote {len(conversation.reply.tokens):,}{out_of_sight(conversation.context)})")
 
     def load(self, path: str) -> None:
-        self.conversation = Conversation(self.engine.load_context(path), cache=self.engine.prefix_cache)
+        self.conversation = Conversation(
+            self.engine.load_context(path), cache=self.engine.prefix_cache, variables=self.engine.variables
+        )
         context = self.conversation.context
         note(f"loaded {len(context):,} tokens from {path}, with its own settings:", *banner(context))
 
@@ -140,7 +172,7 @@ class Chat:
             start, stop = position_range(positions)
         except argparse.ArgumentTypeError as error:
             raise KVFlashError(f"/pin {error}") from error
-        self.conversation.context.pin(start, stop)
+        self.conversation.pin(start, stop)
         note(f"pinned positions {start:,} to {stop - 1:,}")
 
     def show_pool(self) -> None:
@@ -152,6 +184,11 @@ class Chat:
             *(f"{row * 64 * chunk:>9,}  {line}" for row, line in enumerate(textwrap.wrap(marks, 64))),
             paging_summary(context.stats),
         )
+
+
+def _unquoted(name: str) -> str:
+    """As a file manager or a habit from the shell gives it."""
+    return name[1:-1] if len(name) > 2 and name[0] == name[-1] and name[0] in "'\"" else name
 
 
 def _describe(reading: Reading) -> str:

@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from refimpl.errors import KVFlashError, user_path
+from refimpl.support.errors import KVFlashError, user_path
 
 VALID, WRONG = 0, 1
 

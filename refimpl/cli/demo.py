@@ -5,15 +5,15 @@ import random
 import time
 
 from refimpl.bench.facts import Fact, draw_facts, story
+from refimpl.checkpoints.hub import SMOLLM
+from refimpl.checkpoints.tokenizer import Tokenizer, shared_length
 from refimpl.cli.arguments import natural
-from refimpl.cli.engine import choose_device, tokenizer_of
-from refimpl.cli.flags import add_device_argument
+from refimpl.cli.flags import add_device_argument, add_precise_argument
 from refimpl.context import Context
-from refimpl.display import note, progress_bar, residency_map
-from refimpl.memory import format_bytes
-from refimpl.models.hub import SMOLLM
 from refimpl.models.load import load_model
-from refimpl.models.tokenizer import Tokenizer, shared_length
+from refimpl.serving.engine import choose_device, tokenizer_of
+from refimpl.support.display import note, progress_bar, residency_map
+from refimpl.support.memory import format_bytes
 
 POOL = 768
 ANSWER_TOKENS = 16
@@ -24,11 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=natural, default=0, help="chooses the fact and its place (default: 0)")
     parser.add_argument("--model", default=SMOLLM, help="a folder or a Hugging Face id (default: %(default)s)")
     add_device_argument(parser)
+    add_precise_argument(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     device, notes = choose_device(args.device)
-    tokenizer, model = tokenizer_of(args.model), load_model(args.model, device.name)
+    tokenizer, model = tokenizer_of(args.model), load_model(args.model, device.name, precise=args.precise)
     note(f"{model.name} on {device.description}", *(f"  {line}" for line in notes))
 
     rng, paragraphs = random.Random(args.seed), story()

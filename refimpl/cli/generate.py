@@ -5,95 +5,120 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any
 
-from refimpl.cli.engine import Engine, note_if_cut_off, paging_summary
-from refimpl.cli.flags import add_engine_arguments, sampling
+from refimpl.checkpoints.tokenizer import shared_length
+from refimpl.cli.answering import note_if_cut_off, print_pieces, sampling, sampling_notes
+from refimpl.cli.banners import banner, out_of_sight, paging_summary
+from refimpl.cli.flags import add_answering_arguments, add_compression_arguments, add_engine_arguments, start_engine
 from refimpl.context import Context
-from refimpl.conversation import user_turn
-from refimpl.display import note, progress_bar
-from refimpl.errors import KVFlashError
-from refimpl.models.tokenizer import shared_length
-from refimpl.text_files import checked_text, read_text
+from refimpl.serving.conversation import user_turn
+from refimpl.serving.engine import Engine
+from refimpl.serving.reply import Reasoning, Reply
+from refimpl.support.display import note, progress_bar
+from refimpl.support.errors import KVFlashError
+from refimpl.support.text_files import checked_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompt", help="the prompt, or the question that follows the file")
-    add("--prompt-file", metavar="FILE", help="a UTF-8 or UTF-16 text file; - is standard input")
+    add("--prompt-file", metavar="FILE", help="a text file; - is standard input")
     add("--raw", action="store_true", help="use no chat template, and obey special tokens as spelled")
     add("--json", action="store_true", help="print the answer and the figures as one JSON object")
-    add("--compress", type=float, metavar="RATIO", help="keep only this share of the prompt, as --drafter judges it")
     add_engine_arguments(parser)
+    add_answering_arguments(parser)
+    add_compression_arguments(parser)
 
 
 def run(args: argparse.Namespace, watch: Callable[[Context], object] | None = None) -> None:
-    document, question = _prompt(args)
-    options, engine = sampling(args), Engine(args)
-    ids = _encode(engine, document, question)
-    given, document_end = len(ids), None
-    if args.compress is not None:
-        ids = engine.compress(ids)
-    elif document and question:
-        document_end = shared_length(ids, _encode(engine, document, "\N{SECTION SIGN}"))
-    context = engine.open_context(len(ids), watch)
+    _check_flags(args)
+    options, engine = sampling(args), start_engine(args)
+    with engine.saving_profile():
+        _answer(args, engine, options, watch)
 
-    started = time.perf_counter()
+
+def _answer(
+    args: argparse.Namespace, engine: Engine, options: dict[str, Any], watch: Callable[[Context], object] | None
+) -> None:
+    document, question = _prompt(args, engine)
+    given = _encode(engine, args.raw, document, question)
+    ids, shared = engine.compressed(given), []
+    if dropped := len(given) - len(ids):
+        engine.notes.append(
+            f"compression dropped {dropped:,} of {len(given):,} tokens ({dropped / len(given):.0%}) for good"
+        )
+    else:  # other prompts may share the system prompt, and the document
+        beginnings = [""] * bool(args.system) + [document] * bool(document)
+        shared = [shared_length(ids, _encode(engine, args.raw, part, "\N{SECTION SIGN}")) for part in beginnings]
+    asked: bool | int = max(len(ids) - shared[-1], 2) if shared else True
+    context = engine.open_context(len(ids), watch)
+    note(*banner(context, *engine.notes, *sampling_notes(args, context.model)))
+
     with progress_bar("reading", len(ids)) as progress:
-        cache = engine.prefix_cache
-        cached = cache.prefill(context, ids, document_end, progress=progress) if cache else 0
-        context.feed(ids[len(context) :], lookahead=True, progress=progress)
-    prefilled = time.perf_counter()
-    pieces = []
-    for piece in engine.tokenizer.stream(t for t in context.generate(**options) if t not in context.model.stop_ids):
-        pieces.append(piece)
-        if not args.json:
-            print(piece, end="", flush=True)
+        started, cache = time.perf_counter(), engine.prefix_cache
+        cached = cache.prefill(context, ids, shared, lookahead=asked, progress=progress) if cache else 0
+        context.feed(ids[len(context) :], asked, progress=progress)
+    prefilled, reply = time.perf_counter(), Reply(context, options, engine.stops(args.stop), raw=args.raw)
+    pieces = list(reply) if args.json else []
+    if not args.json:
+        print_pieces(reply)
     reading, writing = prefilled - started, time.perf_counter() - prefilled
 
     seed = options["seed"] if args.temperature else None
     if args.json:
-        prompt = {"prompt_tokens": len(ids), "cached_tokens": cached, "dropped_tokens": given - len(ids)}
-        answer = {"text": "".join(pieces), "tokens": context.tokens[len(ids) :], "seed": seed}
+        text, reasoning = ("".join(p for p in pieces if isinstance(p, Reasoning) == kind) for kind in (False, True))
+        answer = {
+            "text": text,
+            "reasoning": reasoning,
+            "tokens": reply.tokens,
+            "seed": seed,
+            "stop_reason": reply.ending,
+        }
+        prompt = {"prompt_tokens": len(ids), "cached_tokens": cached, "dropped_tokens": dropped}
         print(json.dumps(answer | prompt | _figures(context) | {"prefill_seconds": reading, "decode_seconds": writing}))
-    else:
-        print(flush=True)
-    written = len(context) - len(ids)
+    note_if_cut_off(reply, context.settings.max_ctx)
     note(
         f"read {len(ids):,} tokens{f' ({cached:,} from the cache)' if cached else ''} in {reading:.1f} s, wrote "
-        f"{written:,} at {written / writing:.1f} tokens/s; {paging_summary(context.stats)}"
+        f"{len(reply.tokens):,} at {len(reply.tokens) / writing:.1f} tokens/s; {paging_summary(context.stats)}"
         + ("" if seed is None else f"; seed {seed}")
+        + out_of_sight(context)
     )
-    note_if_cut_off(context)
 
 
-def _prompt(args: argparse.Namespace) -> tuple[str, str]:
-    """The document and the question. A file with no --prompt is itself the question."""
+def _check_flags(args: argparse.Namespace) -> None:
     if args.raw and (args.system or args.pin_system):
         raise KVFlashError("--raw uses no chat template, so it has no system prompt; use --pin START:STOP")
+    if args.raw and args.think is not None:
+        raise KVFlashError("--raw uses no chat template, so it cannot go with --think or --no-think")
+    if args.prompt_file is None and not checked_text(args.prompt or "", "--prompt").strip():
+        raise KVFlashError("the prompt is empty; give text with --prompt or --prompt-file")
+
+
+def _prompt(args: argparse.Namespace, engine: Engine) -> tuple[str, str]:
+    """The document and the question. A file with no --prompt is itself the question."""
     question = checked_text(args.prompt or "", "--prompt")
-    document = "" if args.prompt_file is None else read_text(args.prompt_file)
+    document = "" if args.prompt_file is None else engine.read_document(args.prompt_file)
     if args.prompt_file is not None and not document.strip():
         raise KVFlashError(f"the prompt file {args.prompt_file} is empty")
-    if not (document + question).strip():
-        raise KVFlashError("the prompt is empty; give text with --prompt or --prompt-file")
     return (document, question) if question else ("", document)
 
 
-def _encode(engine: Engine, document: str, question: str) -> list[int]:
+def _encode(engine: Engine, raw: bool, document: str, question: str) -> list[int]:
     turn = user_turn(document, question)
-    if engine.args.raw:
+    if raw:
         return engine.tokenizer.encode_raw(turn["content"])
-    return engine.tokenizer.encode_chat([*engine.system, turn])
+    return engine.tokenizer.encode_chat([*engine.system, turn], **engine.variables)
 
 
 def _figures(context: Context) -> dict[str, object]:
     stats = context.stats
     return {
-        "stop_reason": context.stop_reason,
         "device": context.model.device.name,
         "pool": context.settings.pool,
         "policy": context.policy_name,
         "kv": context.settings.kv,
+        "exact": context.settings.exact,
         "resident_chunks": context.resident_chunks(),
         **asdict(stats),
         "tokens_per_round": stats.tokens_per_round,

@@ -1,42 +1,44 @@
-"""Show what a model and its pool would take, reading only config.json."""
+"""Show what a model and its pool would take, reading only config.json or the GGUF header."""
 
 import argparse
 import json
-from dataclasses import asdict
 from typing import Any
 
+from refimpl.cache_spec import LayerMemory, Paged, Recurrent, Shared, Sliding
 from refimpl.cli.arguments import memory_size
-from refimpl.cli.engine import choose_device
-from refimpl.cli.expert_placement import MixtureOnGpu
-from refimpl.cli.flags import add_pool_arguments
-from refimpl.cli.memory_plan import MemoryPlan
-from refimpl.errors import KVFlashError
-from refimpl.layout import LayerMemory, Paged, Recurrent, Shared, Sliding
-from refimpl.memory import format_bytes
+from refimpl.cli.flags import add_pool_arguments, engine_options
+from refimpl.models.expert_placement import MARGIN, MixtureOnGpu
+from refimpl.planning.memory_plan import MemoryPlan
+from refimpl.serving.engine import choose_device
+from refimpl.support.errors import KVFlashError
+from refimpl.support.memory import format_bytes
 
 MARKS = {Paged: "P", Sliding: "w", Recurrent: "d", Shared: "="}
+LINKS = {"PCIe 5": 54e9, "PCIe 4": 27e9}  # bytes a second on 16 lanes: as measured on an H100, and half of that
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu-memory", type=memory_size, metavar="SIZE", help="plan for a GPU of, say, 24GiB")
     parser.add_argument("--json", action="store_true", help="print the figures as one JSON object, sizes in bytes")
+    parser.add_argument("--speculate", "--draft", metavar="PROPOSER", help="leave room for this proposer")
     add_pool_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    options, looked_for = engine_options(args)
     if args.gpu_memory is None:
         device, notes = choose_device(args.device)
-        plan, place = MemoryPlan(args, device.free_memory()), f"the {device.description}"
+        plan, place = options.plan(device.free_memory()), f"the {device.description}"
     elif args.device == "cpu":
         raise KVFlashError("--gpu-memory plans for a GPU, so it cannot go with --device cpu")
     else:
-        plan, place, notes = MemoryPlan(args, args.gpu_memory), f"a GPU of {format_bytes(args.gpu_memory)}", []
+        plan, place, notes = options.plan(args.gpu_memory), f"a GPU of {format_bytes(args.gpu_memory)}", []
 
     if args.json:
         print(json.dumps(_figures(plan)))
         return
     print(f"{plan.model.name}: {plan.survey.parameters / 1e9:,.3f} billion text parameters, on {place}")
-    for line in notes:
+    for line in notes + looked_for:
         print(f"  {line}")
     for heading, lines in {"layers": _layers(plan), **_memory(plan), "experts": _experts(plan)}.items():
         if lines:
@@ -64,29 +66,40 @@ def _figures(plan: MemoryPlan) -> dict[str, Any]:
         "fixed_state_bytes": plan.state_bytes,
         "fixed_allocated_bytes": plan.cost.fixed,
         "host_bytes": plan.host_bytes,
+        "policy_host_bytes": plan.policy_host_bytes(plan.settings.max_ctx),
+        "work_bytes": plan.work_bytes(plan.settings.max_ctx),
+        "exact": plan.settings.exact,
+        "exact_buffer_bytes": plan.cost.streaming,
+        "exact_bytes_per_pass": plan.streamed_bytes,
         "device_bytes": plan.device_bytes,
         "gpu_bytes": plan.gpu_bytes,
         "fits": plan.fits,
         "experts": None,
     }
-    if mixture := plan.mixture():
-        figures["experts"] = {
-            "count": mixture.experts,
-            "bytes_each": mixture.expert_size,
-            "fixed_bytes": mixture.fixed,
-            "pool_saves_nothing": mixture.all_hot_with_full_cache,
-            "with_pool": _placement(mixture, plan.settings.pool),
-            "with_full_cache": _placement(mixture, None),
-        }
+    if mixture := plan.mixture:
+        figures["experts"] = _expert_figures(plan, mixture)
     return figures
 
 
-def _placement(mixture: MixtureOnGpu, pool: int | None) -> dict[str, Any]:
-    """That one of the two placements is impossible is advice like any other, not bad input."""
-    try:
-        return asdict(mixture.place(pool))
-    except KVFlashError as error:
-        return {"error": str(error)}
+def _expert_figures(plan: MemoryPlan, mixture: MixtureOnGpu) -> dict[str, Any]:
+    def placed(kv_bytes: int) -> dict[str, Any]:
+        """That one of the two placements is impossible is advice like any other, not bad input."""
+        try:
+            placement = mixture.place(kv_bytes + plan.beside_kv)
+        except KVFlashError as error:
+            return {"error": str(error)}
+        return {"reserved": kv_bytes, "budget": placement.budget, "hot": placement.hot, "cold": placement.cold}
+
+    count, with_full_cache = sum(layer.number for layer in mixture.layers), placed(plan.full_cache_bytes)
+    saves_nothing = with_full_cache.get("cold") == 0
+    return {
+        "count": count,
+        "bytes_each": sum(plan.survey.expert_bytes()) // count,
+        "fixed_bytes": mixture.core + plan.beside_kv + MARGIN,
+        "pool_saves_nothing": saves_nothing,
+        "with_pool": with_full_cache if saves_nothing else placed(plan.pool_bytes),
+        "with_full_cache": with_full_cache,
+    }
 
 
 def _describe(memory: LayerMemory) -> str:
@@ -115,10 +128,13 @@ def _memory(plan: MemoryPlan) -> dict[str, list[str]]:
     else:
         pool = f"{settings.pool:,} slots, {pool_size}: {plan.pool_bytes / plan.full_cache_bytes:.1%} of the full cache"
         host = f"up to {format_bytes(plan.host_bytes)} of paged-out chunks, taken as the text grows"
+    rows = plan.policy_host_bytes(settings.max_ctx)
     if plan.gpu_bytes is None:
-        verdict = "the weights are widened to float32 if that takes at most half of memory, or else stay memory-mapped"
+        verdict = "16-bit weights are widened to float32 if that takes at most half of memory; the rest stay mapped"
     else:
         verdict = f"{'fits' if plan.fits else 'does NOT fit'} in {format_bytes(plan.gpu_bytes)}"
+        if 0 <= plan.gpu_bytes - plan.device_bytes < MARGIN:
+            verdict += f", but without the {format_bytes(MARGIN)} of margins that a run with --gpu-memory keeps"
     return {
         "KV": [
             f"{plan.cost.per_token:,} bytes per token in {settings.kv}",
@@ -129,30 +145,41 @@ def _memory(plan: MemoryPlan) -> dict[str, list[str]]:
             f"{format_bytes(plan.state_bytes)} of windows and recurrent state",
             f"{format_bytes(plan.cost.fixed)} as allocated, with room to rewind, spare blocks and the policy's buffers",
         ],
-        "host": [host],
+        "host": [host, *([f"up to {format_bytes(rows)} for the policy and any small model"] if rows else [])],
+        "exact": _exact(plan),
         "device": [plan.device_sum(), verdict],
     }
 
 
-def _experts(plan: MemoryPlan) -> list[str]:
-    mixture = plan.mixture()
-    if mixture is None:
-        return ["give --gpu-memory to see how many stay on a GPU"] if plan.survey.expert_layers else []
+def _exact(plan: MemoryPlan) -> list[str]:
+    if not plan.streamed_bytes:
+        return []
     lines = [
-        f"{mixture.experts:,} of {format_bytes(mixture.expert_size)} each, "
-        f"beside {format_bytes(mixture.fixed)} of other weights, state and margins"
+        f"{format_bytes(plan.cost.streaming)} of the fixed memory is its double buffer",
+        f"each pass copies the absent chunks: {format_bytes(plan.streamed_bytes)} at {plan.settings.max_ctx:,} tokens",
     ]
-    arms: dict[str, int | None] = {"the whole context": None}
-    if plan.settings.pool is not None and not mixture.all_hot_with_full_cache:
-        arms["the pool"] = plan.settings.pool
-    for label, pool in arms.items():
-        placed = _placement(mixture, pool)
+    times = ", or ".join(f"{1e3 * plan.streamed_bytes / rate:,.0f} ms over {link}" for link, rate in LINKS.items())
+    return lines if plan.gpu_bytes is None else [*lines, f"that takes about {times}"]
+
+
+def _experts(plan: MemoryPlan) -> list[str]:
+    if plan.mixture is None:
+        return ["give --gpu-memory to see how many stay on a GPU"] if plan.survey.expert_layers else []
+    figures = _expert_figures(plan, plan.mixture)
+    lines = [
+        f"{figures['count']:,} of {format_bytes(figures['bytes_each'])} each, "
+        f"beside {format_bytes(figures['fixed_bytes'])} of other weights, state, work and margins"
+    ]
+    arms = {"the whole context": figures["with_full_cache"]}
+    if plan.settings.pool is not None and not figures["pool_saves_nothing"]:
+        arms["the pool"] = figures["with_pool"]
+    for label, placed in arms.items():
         outcome = placed.get("error") or (
             f"{format_bytes(placed['reserved'])} reserved, {placed['hot']:,} hot, {placed['cold']:,} cold"
         )
         lines.append(f"KV for {label}: {outcome}")
-    if mixture.all_hot_with_full_cache:
+    if figures["pool_saves_nothing"]:
         lines.append("every expert is hot even with the full cache, so a pool saves nothing for them")
-    elif not plan.fits:
-        lines.append("this is for an engine that runs cold experts from the host; kvflash needs them all on the GPU")
+    elif figures["with_pool"].get("cold"):
+        lines.append("to run it so, with the cold ones in host memory, give --gpu-memory to generate, chat or serve")
     return lines

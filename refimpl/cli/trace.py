@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from refimpl.checkpoints.gguf.files import is_gguf
 from refimpl.cli import generate
 from refimpl.context import Context
-from refimpl.display import note
-from refimpl.errors import KVFlashError, user_path
-
-MODEL_FILES = ["*.json", "*.safetensors", "*.jinja"]
+from refimpl.support.display import note
+from refimpl.support.errors import KVFlashError, user_path
+from refimpl.support.output_files import Kind
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,25 +25,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.model == "-" or os.path.isfile(user_path(args.model)) or args.model.endswith(".jsonl"):
+    from refimpl.conformance.trace_writer import TRACE  # here, as its package imports Hypothesis, which is slow
+
+    is_file = os.path.isfile(user_path(args.model))
+    if args.model == "-" or args.model.endswith(".jsonl") or (is_file and not is_gguf(args.model)):
         if args.html is None or (args.html and args.out) or args.prompt or args.prompt_file:
-            raise KVFlashError(f"{args.model} is no model's folder; to draw it as a trace, give only --html [PAGE]")
-        return _draw(args, user_path(args.model), _page(args.html or args.out or _beside(args.model), [args.model]))
+            raise KVFlashError(f"{args.model} is no model; to draw it as a trace, give only --html [PAGE]")
+        return _draw(args, user_path(args.model), _page(args.html or args.out or _beside(args.model)))
     if not (args.out or args.html):
         raise KVFlashError("say where the trace goes, with --out FILE, --html PAGE or both")
 
-    models_own = [str(path) for kind in MODEL_FILES for path in user_path(args.model).glob(kind)]
-    inputs = [args.prompt_file, *models_own]
-    page = None if args.html is None else _page(args.html or _beside(args.out), inputs)
+    if args.out and args.prompt_file and user_path(args.out).resolve() == user_path(args.prompt_file).resolve():
+        raise KVFlashError(f"{args.out} is an input too, and would be overwritten; choose another name")
+    page = None if args.html is None else _page(args.html or _beside(args.out))
     with TemporaryDirectory() as scratch:
         keep = args.out and (page is None or page.resolve() != user_path(args.out).resolve())
-        trace = _output(args.out, inputs) if keep else Path(scratch, "trace.jsonl")
+        trace = _output(args.out, TRACE) if keep else Path(scratch, "trace.jsonl")
         _record(args, trace)
         return _draw(args, trace, page) if page else 0
 
 
 def _record(args: argparse.Namespace, trace: Path) -> None:
-    from refimpl.conformance import tracing  # Hypothesis is slow to import, and other commands do not need it
+    from refimpl.conformance import tracing
 
     with ExitStack() as stack:
 
@@ -63,11 +66,12 @@ def _draw(args: argparse.Namespace, trace: Path, page: Path) -> int:
     return 1 if broken else 0
 
 
-def _page(name: str, inputs: list[str | None]) -> Path:
-    path = _output(name, inputs)
-    if path.suffix == ".jsonl":
+def _page(name: str) -> Path:
+    from refimpl.conformance.trace_page import PAGE
+
+    if name.endswith(".jsonl"):
         raise KVFlashError(f"{name} is a trace's name, and a page would go there; give one that ends in .html")
-    return path
+    return _output(name, PAGE)
 
 
 def _beside(trace: str) -> str:
@@ -76,14 +80,8 @@ def _beside(trace: str) -> str:
     return os.path.splitext(trace)[0] + ".html"
 
 
-def _output(name: str, inputs: list[str | None]) -> Path:
-    """Checked now, so that a bad one is refused before the run and not after it."""
-    path = user_path(name)
+def _output(name: str, kind: Kind) -> Path:
     if name == "-":
         raise KVFlashError("standard output is for the answer; give the trace a file's name")
-    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
-        raise KVFlashError(f"cannot write {name}: it is a folder, or its own folder is missing or read-only")
-    for other in filter(None, inputs):
-        if os.path.exists(path) and os.path.exists(user_path(other)) and path.samefile(user_path(other)):
-            raise KVFlashError(f"{name} is an input too, and would be overwritten; choose another name")
-    return path
+    kind.check_writable(name)
+    return user_path(name)

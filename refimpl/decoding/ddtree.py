@@ -4,27 +4,27 @@ import heapq
 
 import numpy as np
 
-from refimpl.token_tree import TokenTree
+from refimpl.decoding.token_tree import TokenTree
 
 CANDIDATES = 8  # tokens considered at each depth
 
 
-def build_tree(seed: int, probabilities: np.ndarray, budget: int, chain_first: bool = True) -> TokenTree:
-    """The seed and at most `budget` guesses, from a proposer's probabilities at each depth [depths, V].
+def build_tree(root: int, probabilities: np.ndarray, budget: int, chain_first: bool = True) -> TokenTree:
+    """The root and at most `budget` guesses, from a proposer's probabilities at each depth [depths, V].
 
     A node weighs the product of the probabilities along its path, and the heaviest are taken first.
     With `chain_first` the single likeliest chain is taken before all else, so a tree never does worse than it.
     """
     depths = len(probabilities)
-    width = min(CANDIDATES if budget > depths else 1, probabilities.shape[1])
-    best = np.argpartition(-probabilities, width - 1, axis=1)[:, :width]
+    branches = min(CANDIDATES if budget > depths else 1, probabilities.shape[1])
+    best = np.argpartition(-probabilities, branches - 1, axis=1)[:, :branches]
     candidates = [sorted(row, key=lambda token: (-p[token], token)) for row, p in zip(best, probabilities, strict=True)]
 
-    tree, weights = TokenTree([seed], [-1]), [1.0]
+    tree, weights = TokenTree([root], [-1]), [1.0]
     waiting: list[tuple[bool, float, int, int, int]] = []
 
     def offer(parent: int, depth: int, rank: int, on_chain: bool = False) -> None:
-        if depth < depths and rank < width:
+        if depth < depths and rank < branches:
             weight = weights[parent] * float(probabilities[depth, candidates[depth][rank]])
             heapq.heappush(waiting, (not on_chain, -weight, parent, depth, rank))
 

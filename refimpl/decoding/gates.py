@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from refimpl.errors import KVFlashError
 from refimpl.ops.types import Array
+from refimpl.support.errors import KVFlashError
 
 
 class Gate:
-    """Always open. It is asked before each pass of the target, and told afterwards how long that took."""
+    """A gate that is always open. It is asked before each pass of the target, and told how long that took."""
 
     name: str | None = None
 
@@ -32,7 +32,7 @@ class Gate:
 
 
 class EntropyGate(Gate):
-    """Closes for the rest of the request once the target is unsure, as an unsure target is hard to guess."""
+    """A gate that closes for the rest of the request once the target is unsure, and so hard to guess."""
 
     name = "entropy"
     NEAR_TIE, CONFIDENT, SUSTAIN = 0.45, 0.90, 2
@@ -53,14 +53,15 @@ class EntropyGate(Gate):
 
 
 class EmaGate(Gate):
-    """Closes while rounds are slower than plain steps would be, and tries again at growing intervals."""
+    """A gate that closes while rounds are slower than plain steps would be, and tries again at growing intervals."""
 
     name = "ema"
     START, MARGIN, SUSTAIN, WARMUP = 2.0, 1.0, 3, 2
     TIMED_STEPS = 3  # the first is cold, and does not count
+    SHORTEST = 0.0005  # seconds; less cannot have been timed well
     FIRST_PAUSE, LONGEST_PAUSE = 32, 1024  # tokens
 
-    step_seconds: float | None = None  # of a plain step; timed once
+    step_seconds: float | None = None  # of a plain step: timed at first, and again during pauses
 
     def begin(self, max_tokens: int) -> None:
         self._speedup, self._streak, self._rounds = self.START, 0, 0
@@ -72,12 +73,14 @@ class EmaGate(Gate):
         return self.step_seconds is not None and self._pause == 0
 
     def after_plain_step(self, seconds: float, guessing_seconds: float) -> None:
+        if self._pause and self.step_seconds and seconds >= self.SHORTEST:  # an exact step slows as the text grows
+            self.step_seconds = (self.step_seconds + seconds) / 2
         self._pause = max(self._pause - 1, 0)
         if self.step_seconds is None:
             self._timings.append(seconds)
             if len(self._timings) == self.TIMED_STEPS:
                 mean = float(np.mean(self._timings[1:]))
-                self.step_seconds = mean if mean >= 0.0005 else 0.005  # too short to have been timed well
+                self.step_seconds = mean if mean >= self.SHORTEST else 0.005
         elif guessing_seconds > self.step_seconds / 10:  # offering nothing is harmless only if it is quick
             self.after_round(1, seconds + guessing_seconds)
 

@@ -9,12 +9,12 @@ from numbers import Real
 
 import numpy as np
 
-from refimpl.errors import KVFlashError, whole_number
 from refimpl.ops.types import Array
+from refimpl.support.errors import KVFlashError, whole_number
 
 
 class Sampler:
-    """It has no state, so runs that are split, resumed or speculative sample the same tokens."""
+    """A rule for choosing tokens. It has no state, so split, resumed and speculative runs sample the same ones."""
 
     temperature: float
     top_k: int | None
@@ -52,3 +52,33 @@ class Sampler:
             kept = np.cumsum(weights[ranked[: self.top_k]])
             weights[ranked[int(np.searchsorted(kept, self.top_p * kept[-1])) + 1 :]] = 0
         return weights / weights.sum()
+
+
+class Penalties:
+    """What makes repeating a token less likely, during one request.
+
+    `repetition` divides the logit of every token in the text, as transformers does. `presence` and `frequency` are
+    subtracted for the tokens that this request has written, once and for each time, as in OpenAI's API.
+    """
+
+    def __init__(self, repetition: float = 1.0, presence: float = 0.0, frequency: float = 0.0) -> None:
+        if not isinstance(repetition, Real) or not 1e-3 <= repetition <= 1e3:
+            raise KVFlashError(f"repetition_penalty must be a number from 0.001 to 1000, not {repetition!r}")
+        if not all(isinstance(value, Real) and -2 <= value <= 2 for value in (presence, frequency)):
+            raise KVFlashError(f"presence and frequency penalties go from -2 to 2, not {presence!r} and {frequency!r}")
+        self._weights: tuple[float, ...] = float(repetition), float(presence), float(frequency)
+        self._counted: int | None = None  # the tokens of the text that `_seen` and `_written` cover
+
+    def apply(self, logits: Array, tokens: list[int]) -> Array:
+        """[V] -> [V]. Only the tokens that are new since the last call are counted."""
+        if self._weights == (1, 0, 0):
+            return logits
+        if self._counted is None or self._counted > len(tokens):  # the request starts, or the text was rewound
+            self._seen, self._written, self._counted = np.zeros_like(logits), np.zeros_like(logits), len(tokens)
+            self._seen[list(set(tokens))] = 1
+        for token in tokens[self._counted :]:
+            self._seen[token] = 1
+            self._written[token] += 1
+        (repetition, presence, frequency), self._counted = self._weights, len(tokens)
+        logits = np.where(self._seen > 0, np.where(logits < 0, logits * repetition, logits / repetition), logits)
+        return logits - presence * np.sign(self._written) - frequency * self._written

@@ -1,94 +1,106 @@
-"""One pass of the target: a token that is certain and, when a proposer has them, guesses at what follows."""
+"""One round of speculative decoding: a token that is certain and, when a proposer has them, guesses at what follows."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from refimpl.decoding.ddtree import build_tree
-from refimpl.decoding.gates import make_gate
-from refimpl.decoding.proposers.proposer import CheckedProposer
-from refimpl.errors import KVFlashError, whole_number
-from refimpl.paging.recent import NO_TAPS
-from refimpl.paging.tensor_file import Tensors
-from refimpl.token_tree import TokenTree
-
-if TYPE_CHECKING:
-    from refimpl.context import Context
+from refimpl.decoding.gates import Gate
+from refimpl.decoding.proposers.pool_draft import PoolDraft
+from refimpl.decoding.proposers.proposer import CheckedProposer, ContextView
+from refimpl.decoding.sampling import Sampler
+from refimpl.decoding.token_tree import TokenTree
+from refimpl.decoding.verifier import Verifier
+from refimpl.paging.settings import Settings
+from refimpl.sequence import Sequence
+from refimpl.support.errors import KVFlashError, whole_number
+from refimpl.support.tensor_file import Tensors
 
 MOST_NODES = 256
 
 
+def checked_proposer(proposer: object, tree: int | None, settings: Settings) -> CheckedProposer | None:
+    """None is the pool itself in exact mode, and otherwise no proposer. False is always none."""
+    if proposer is None and settings.exact and settings.pool:
+        proposer = PoolDraft()
+    checked = None if proposer is None or proposer is False else CheckedProposer(proposer)
+    if tree is not None and whole_number("tree", tree, least=1) > MOST_NODES:
+        raise KVFlashError(f"a tree's budget must be at most {MOST_NODES}, not {tree}")
+    if tree and not (checked and checked.gives_probabilities):
+        raise KVFlashError("a tree needs a proposer that gives probabilities: a smaller model or a DFlash drafter")
+    return checked
+
+
 class Speculator:
-    """Guesses are never trusted. The sampler picks every token as it always does, and a right guess only means
-    that the token's logits are there already. That is why speculation cannot change the text.
+    """What stands in for `sequence.run([token])` when a context has a proposer.
+
+    Guesses are never trusted. The sampler picks every token as it always does, and a right guess only means that the
+    token's logits are there already. That is why speculation cannot change the text.
     """
 
-    def __init__(self, proposer: object, gate: object, tree: int | None) -> None:
-        self.proposer = None if proposer is None else CheckedProposer(proposer)
-        self.taps = (self.proposer and self.proposer.taps) or NO_TAPS
-        self.gate = make_gate(gate)
-        self.tree = None if tree is None else whole_number("tree", tree, least=1)
-        if self.tree and self.tree > MOST_NODES:
-            raise KVFlashError(f"a tree's budget must be at most {MOST_NODES}, not {self.tree}")
-        if self.tree and not (self.proposer and self.proposer.gives_probabilities):
-            raise KVFlashError("a tree needs a proposer that gives probabilities: a smaller model or a DFlash drafter")
+    def __init__(self, sequence: Sequence, proposer: CheckedProposer, gate: Gate, tree: int | None) -> None:
+        self.proposer, self.gate, self.tree = proposer, gate, tree and int(tree)
+        self.verifier = Verifier(sequence, tree_nodes=1 + (tree or 0))
 
-    def reset(self, context: "Context") -> None:
-        self._round_tokens, self._round_seconds = 0, 0.0
-        self.rounds = self.guesses = self.accepted = 0
-        if self.proposer:
-            self.proposer.reset(context)
+    def run(self, context: ContextView, token: int, room: int) -> None:
+        """Add the token: for free if the last pass guessed it, and otherwise in a new round of up to `room` tokens."""
+        started = self.gate.clock()
+        if guessed := self.verifier.accept(token):
+            self.counts["accepted"] += 1
+            self._round_tokens += 1
+        else:
+            self.verifier.drop_guesses()
+        self._round_seconds += self.gate.clock() - started  # the caller's time between tokens is not the round's
+        if not guessed:
+            if self._round_tokens:
+                self.gate.after_round(self._round_tokens, self._round_seconds)
+            self._start_round(context, token, room)
 
-    def state(self, context: "Context") -> tuple[dict[str, Any], Tensors]:
-        """For a snapshot. A gate's timings are left out, as they belong to one machine."""
-        name, tensors = (self.proposer.name, self.proposer.state(context)) if self.proposer else (None, {})
-        return {"proposer": name, "gate": self.gate.name, "tree": self.tree, "taps": self.taps}, tensors
-
-    def restore(self, context: "Context", saved: dict[str, Any], tensors: Tensors) -> None:
-        if self.taps.layers and saved.get("taps") != [list(self.taps.layers), *self.taps[1:]]:
-            raise KVFlashError("it lacks the features that this DFlash proposer reads; use the one it was saved with")
-        if self.proposer and self.proposer.name == saved["proposer"]:
-            self.proposer.restore(context, tensors)
-
-    def begin(self, context: "Context", max_tokens: int) -> None:
+    def begin(self, max_tokens: int, sampler: Sampler) -> None:
         """A request starts afresh, as it would after a snapshot: nothing left over from the last one is used."""
-        context.sequence.drop_guesses()
+        self.verifier.drop_guesses()
         self.gate.begin(max_tokens)
+        if isinstance(self.proposer.inner, PoolDraft):
+            self.proposer.inner.sampler = sampler
         self._round_tokens = 0
 
-    def accept(self, context: "Context", token: int) -> bool:
-        """Add the token if the last pass guessed it. If not, that round is over."""
-        started = self.gate.clock()
-        guessed = context.sequence.accept(token)
-        self._round_seconds += self.gate.clock() - started  # the caller's time between tokens is not the round's
-        if guessed:
-            self.accepted += 1
-            self._round_tokens += 1
-        elif self._round_tokens:
-            self.gate.after_round(self._round_tokens, self._round_seconds)
-            self._round_tokens = 0
-        return guessed
+    def reset(self, context: ContextView) -> None:
+        self.verifier.forget()
+        self._round_tokens, self._round_seconds = 0, 0.0
+        self.counts = {"rounds": 0, "guesses": 0, "accepted": 0}
+        self.proposer.reset(context)
 
-    def run(self, context: "Context", token: int, room: int) -> None:
-        """Add the token, and verify guesses at up to `room - 1` more in the same pass."""
-        sequence, clock = context.sequence, self.gate.clock
-        if self.proposer is None:  # with nothing to time, the host can go on while the device works
-            sequence.run([token])
-            return
-        started, tree = clock(), TokenTree.chain([token])
+    def state(self, context: ContextView) -> tuple[dict[str, Any], Tensors]:
+        """For a snapshot. A gate's timings are left out, as they belong to one machine."""
+        self.verifier.settle()
+        details = {"proposer": self.proposer.name, "tree": self.tree, "taps": self.proposer.taps}
+        return details, self.proposer.state(context)
+
+    def restore(self, context: ContextView, saved: dict[str, Any], tensors: Tensors) -> None:
+        taps = self.proposer.taps
+        if taps.layers and saved.get("taps") != [list(taps.layers), *taps[1:]]:
+            raise KVFlashError("it lacks the features that this DFlash proposer reads; use the one it was saved with")
+        if self.proposer.name == saved["proposer"]:
+            self.proposer.restore(context, tensors)
+
+    def _start_round(self, context: ContextView, token: int, room: int) -> None:
+        sequence, settings, clock = context.sequence, context.settings, self.gate.clock
+        # Guesses stop short of the next chunk, so that they cannot change residency.
+        room = min(room, settings.chunk - len(context) % settings.chunk, settings.max_ctx - len(context))
+        started, tree, self._round_tokens = clock(), TokenTree.chain([token]), 0
         if room > 1 and self.gate.is_open(sequence.next_logits()):
-            tree = self._guess(self.proposer, context, token, min(room - 1, self.proposer.max_guesses))
+            tree = self._guess(context, token, min(room - 1, self.proposer.max_guesses))
         guessed = clock()
         if len(tree.tokens) == 1:
             sequence.run([token])
             sequence.device.synchronize()  # the gate's clock must see the work done
             self.gate.after_plain_step(clock() - guessed, guessed - started)
         else:
-            sequence.verify(tree)
+            self.verifier.verify(tree)
             sequence.device.synchronize()
-            self.rounds += 1
-            self.guesses += len(tree.tokens) - 1
+            self.counts["rounds"] += 1
+            self.counts["guesses"] += len(tree.tokens) - 1
             self._round_tokens, self._round_seconds = 1, clock() - started
 
-    def _guess(self, proposer: CheckedProposer, context: "Context", seed: int, depth: int) -> TokenTree:
+    def _guess(self, context: ContextView, root: int, depth: int) -> TokenTree:
         if self.tree:
-            return build_tree(seed, proposer.probabilities(context, seed, min(depth, self.tree)), self.tree)
-        return TokenTree.chain([seed, *proposer.propose(context, seed, depth)])
+            return build_tree(root, self.proposer.probabilities(context, root, min(depth, self.tree)), self.tree)
+        return TokenTree.chain([root, *self.proposer.propose(context, root, depth)])

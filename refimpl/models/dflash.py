@@ -10,14 +10,16 @@ import os
 
 import numpy as np
 
-from refimpl.errors import KVFlashError, whole_number
-from refimpl.models import hub, qwen3
-from refimpl.models.checkpoint import Checkpoint
-from refimpl.models.config import FULL, SLIDING, Config, read_config
+from refimpl.checkpoints.checkpoint import Tensors
+from refimpl.checkpoints.config import FULL, SLIDING, Config
+from refimpl.checkpoints.containers import open_checkpoint
+from refimpl.checkpoints.weights import FromCheckpoint, Holding, Weights
+from refimpl.models import qwen3
 from refimpl.models.layers import GatedMLP, Linear, RMSNorm
 from refimpl.models.model import Model
-from refimpl.models.weights import Stored, Weights
+from refimpl.ops.formats.kv import FORMATS
 from refimpl.ops.types import Array, BlockTable, Rows
+from refimpl.support.errors import KVFlashError, whole_number
 
 log = logging.getLogger("kvflash")
 
@@ -29,6 +31,8 @@ class Layer:
         self.attention = qwen3.Attention(config, weights.under("self_attn"), layer=0)
         self.mlp_norm = RMSNorm(weights.under("post_attention_layernorm"), config.width, config.eps)
         self.mlp = GatedMLP(weights.under("mlp"), config.width, config.count("intermediate_size"))
+        widened = self.attention.k_proj.weight.dtype == np.float32
+        self.kv = "f32" if widened else self.device.defaults.kv  # a GPU's tensor cores need f16
 
         # `attend` is causal. To let a row see the whole block, it is masked as if it stood that much later.
         self.foresight = 0 if config.flag("is_causal", default=sliding) else block_size - 1
@@ -54,7 +58,8 @@ class Layer:
 
     def _one_row_a_block(self, x: Array) -> Rows:
         """[S, G, D] as stored rows, with no unwritten slot for a mask to miss."""
-        return Rows("f32", x.copy()[:, :, None], self.device.zeros((*x.shape[:2], 1, 0), np.float16))
+        codes = x.astype(FORMATS[self.kv].code_dtype, order="C")[:, :, None]
+        return Rows(self.kv, codes, self.device.zeros((*x.shape[:2], 1, 0), np.float16))
 
 
 class DFlashDraft:
@@ -77,12 +82,12 @@ class DFlashDraft:
         ]
         self.norm = RMSNorm(weights.under("norm"), config.width, config.eps)
 
-    def forward(self, features: Array, seed: int, position: int) -> Array:
+    def forward(self, features: Array, root: int, position: int) -> Array:
         """The target's features [S, layers * E] just before `position`, and the token there -> the block [T, E].
 
         Row i predicts the token at position + i, with no shift by one.
         """
-        ids = np.array([seed] + [self.mask_id] * (self.block_size - 1), np.int32)
+        ids = np.array([root] + [self.mask_id] * (self.block_size - 1), np.int32)
         positions = self.device.upload(np.arange(position - len(features), position + len(ids), dtype=np.int32))
         context = self.context_norm(self.fc(features))
         block = self.target.embed(self.device.upload(ids)) * self.input_scale
@@ -98,28 +103,28 @@ class DFlashDraft:
 
 def is_dflash(source: str | os.PathLike[str]) -> bool:
     """Its model_type is qwen3 whatever the target's, so only its architecture tells."""
-    return "DFlash" in str(read_config(hub.locate(source, config_only=True)).get("architectures"))
+    return "DFlash" in str(open_checkpoint(source, config_only=True).config.get("architectures"))
 
 
 def load_dflash(source: str | os.PathLike[str], target: Model) -> DFlashDraft:
-    folder = hub.locate(source)
-    config = read_config(folder)
-    config.only("architectures", ["DFlashDraftModel"])
-    hub.fetch_weights(source, folder)
-    checkpoint = Checkpoint(folder)
-    weights = Stored(checkpoint, target.device, widen=target.lm_head.dtype == np.float32)
+    checkpoint = open_checkpoint(source)
+    checkpoint.config.only("architectures", ["DFlashDraftModel"])
+    tensors = checkpoint.tensors()
+    widen = target.holding.widen_floats or target.lm_head.dtype == np.float32
+    weights = FromCheckpoint(tensors, target.device, Holding(widen_floats=widen))
     try:
-        draft = DFlashDraft(reconcile(config, checkpoint, target), Weights(weights, target.device), target)
+        draft = DFlashDraft(reconcile(checkpoint.config, tensors, target), Weights(weights, target.device), target)
     except MemoryError as error:
         raise KVFlashError(f"the draft {source} does not fit on the {target.device.description}") from error
+    tensors.refuse_left_overs()
     weights.close()
     return draft
 
 
-def reconcile(config: Config, checkpoint: Checkpoint, target: Model) -> Config:
+def reconcile(config: Config, tensors: Tensors, target: Model) -> Config:
     """One flat config that agrees with the tensors, or the reason why this draft does not fit the target."""
     config |= config.section("dflash_config").values
-    width, inputs = checkpoint.matrix_shape("fc.weight")
+    width, inputs = tensors.matrix_shape("fc.weight")
     vocab_size = config.count("vocab_size", target.vocab_size)
     for name, own, wanted in (("width", width, target.width), ("vocabulary", vocab_size, target.vocab_size)):
         if own != wanted:
@@ -132,13 +137,13 @@ def reconcile(config: Config, checkpoint: Checkpoint, target: Model) -> Config:
 
     measured = {
         "hidden_size": width,
-        "num_hidden_layers": next(i for i in itertools.count() if f"layers.{i}.mlp.up_proj.weight" not in checkpoint),
-        "intermediate_size": checkpoint.matrix_shape("layers.0.mlp.gate_proj.weight")[0],
+        "num_hidden_layers": next(i for i in itertools.count() if f"layers.{i}.mlp.up_proj.weight" not in tensors),
+        "intermediate_size": tensors.matrix_shape("layers.0.mlp.gate_proj.weight")[0],
     }
     for key, value in measured.items():
         if config.get(key, value) != value:
             log.warning("the draft's config.json says %s = %s; going by its tensors, %s", key, config.get(key), value)
-    key_rows, _ = checkpoint.matrix_shape("layers.0.self_attn.k_proj.weight")
+    key_rows, _ = tensors.matrix_shape("layers.0.self_attn.k_proj.weight")
     head_size = config.count("head_dim", key_rows // config.count("num_key_value_heads"))
     layer_ids = _target_layers(config, inputs // width, depth=len(target.layout))
     return config | measured | {"head_dim": head_size, "target_layer_ids": layer_ids}

@@ -8,66 +8,28 @@ either, late in E2B, E4B   reads the last earlier layer of its own type         
 from dataclasses import replace
 from typing import NamedTuple
 
-from refimpl.errors import KVFlashError
-from refimpl.layout import Cache, Heads, Paged, Shared, Sliding
-from refimpl.models.config import FULL, SLIDING, Config
+from refimpl.cache_spec import Cache, Heads, Paged, Shared, Sliding
+from refimpl.checkpoints.config import FULL, SLIDING, Config
+from refimpl.checkpoints.weights import Weights
 from refimpl.models.layers import Experts, GatedMLP, Linear, RMSNorm, Rope, project, read_heads
 from refimpl.models.model import Model
 from refimpl.models.rotary import RopeSettings, read_rope
-from refimpl.models.weights import Weights
 from refimpl.ops.types import Array
+from refimpl.support.errors import KVFlashError
 
 
 class AttentionPlan(NamedTuple):
+    """One layer's geometry, and where its keys and values live. `plan_attention`, at the end, reads it."""
+
     heads: Heads
     rope: RopeSettings
     memory: Paged | Sliding | Shared
 
 
-def plan_attention(config: Config) -> list[AttentionPlan]:
-    """Each layer's geometry, and where its keys and values live."""
-    pattern = [SLIDING if (index + 1) % 6 else FULL for index in range(config.layers - 1)] + [FULL]
-    layer_types = config.per_layer("layer_types", pattern, FULL, SLIDING)
-    if layer_types[-1] != FULL:
-        raise KVFlashError(f"layer_types in config.json must end with {FULL}")
-    first_shared = config.layers - config.count("num_kv_shared_layers", 0, least=0, most=config.layers - 1)
-
-    plans: list[AttentionPlan] = []
-    last_owner: dict[str, int] = {}
-    for index, layer_type in enumerate(layer_types):
-        heads = _layer_heads(config, index, layer_type)
-        rope = read_rope(config, heads.size, layer_type)
-        memory: Paged | Sliding | Shared
-        if index >= first_shared:
-            if layer_type not in last_owner or plans[last_owner[layer_type]].heads != heads:
-                raise KVFlashError(f"num_kv_shared_layers in config.json leaves layer {index} no like layer to read")
-            memory = Shared(last_owner[layer_type])
-        else:
-            last_owner[layer_type] = index
-            full = layer_type == FULL
-            memory = Paged(heads, rope.frequencies) if full else Sliding(heads, config.count("sliding_window"))
-        plans.append(AttentionPlan(heads, rope, memory))
-    return plans
-
-
-def _layer_heads(config: Config, index: int, layer_type: str) -> Heads:
-    """The published files give the full layers' heads in two global keys, and newer saves layer by layer."""
-    if "per_layer_config" in config:
-        padded = {key.zfill(4): value for key, value in config.section("per_layer_config").values.items()}
-        own = Config(padded).section(f"{index:04}")
-        if others := own.values.keys() - {"head_dim", "num_key_value_heads"}:
-            raise KVFlashError(f"per_layer_config in config.json sets {min(others)}, which cannot vary by layer here")
-        config |= own.values
-    elif layer_type == FULL:
-        config |= {"head_dim": config.count("global_head_dim", 512)}
-        if config.flag("attention_k_eq_v") and "num_global_key_value_heads" in config:
-            config |= {"num_key_value_heads": config.count("num_global_key_value_heads")}
-    return replace(read_heads(config, default_size=256), scale=1.0)  # the norms of q and k set the scale
-
-
 class Attention:
     def __init__(self, config: Config, weights: Weights, layer: int, plan: AttentionPlan) -> None:
         self.ops, self.eps, self.layer, self.size = weights.ops, config.eps, layer, plan.heads.size
+        self.memory = plan.memory
         inner, bias = plan.heads.query_heads * self.size, config.flag("attention_bias")
         self.projections = [Linear(weights.under("q_proj"), config.width, inner, bias)]
         self.q_norm = RMSNorm(weights.under("q_norm"), self.size, config.eps)
@@ -92,7 +54,7 @@ class Attention:
 
 
 class MixtureOfExperts:
-    """It runs beside the dense MLP, not in its place."""
+    """Gemma's routed experts. They run beside the dense MLP, not in its place."""
 
     def __init__(self, config: Config, weights: Weights) -> None:
         self.ops, self.eps, width = weights.ops, config.eps, config.width
@@ -150,7 +112,7 @@ class Layer:
         double_wide = config.flag("use_double_wide_mlp") and isinstance(plan.memory, Shared)
         inner = config.count("intermediate_size") * (2 if double_wide else 1)
         self.before_attention = RMSNorm(weights.under("input_layernorm"), width, eps)
-        self.attention = Attention(config, weights.under("self_attn"), layer, plan)
+        self.mixer = Attention(config, weights.under("self_attn"), layer, plan)
         self.after_attention = RMSNorm(weights.under("post_attention_layernorm"), width, eps)
         self.before_mlp = RMSNorm(weights.under("pre_feedforward_layernorm"), width, eps)
         self.mlp = GatedMLP(weights.under("mlp"), width, inner, "gelu")
@@ -161,7 +123,7 @@ class Layer:
 
     def __call__(self, h: Array, per_layer_input: Array | None, cache: Cache) -> Array:
         """[T, E], [T, P] -> [T, E]."""
-        h = h + self.after_attention(self.attention(self.before_attention(h), cache))
+        h = h + self.after_attention(self.mixer(self.before_attention(h), cache))
         update = self.mlp(self.before_mlp(h))
         if self.mixture is not None:
             update = self.mixture(h, update)
@@ -188,7 +150,6 @@ class Gemma4(Model):
         ]
         self.norm = RMSNorm(weights.under("model.norm"), self.width, config.eps)
         self.logit_cap = config.cap("final_logit_softcapping")
-        self.layout = [plan.memory for plan in plans]
 
     def embed(self, ids: Array) -> Array:
         return super().embed(ids) * self.width**0.5
@@ -204,3 +165,48 @@ class Gemma4(Model):
     def logits(self, hidden: Array) -> Array:
         logits = super().logits(hidden)
         return self.ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
+
+
+# Reading the config.
+
+
+def plan_attention(config: Config) -> list[AttentionPlan]:
+    pattern = [SLIDING if (index + 1) % 6 else FULL for index in range(config.layers - 1)] + [FULL]
+    layer_types = config.per_layer("layer_types", pattern, FULL, SLIDING)
+    if layer_types[-1] != FULL:
+        raise KVFlashError(f"layer_types in {config.origin} must end with {FULL}")
+    first_shared = config.layers - config.count("num_kv_shared_layers", 0, least=0, most=config.layers - 1)
+
+    plans: list[AttentionPlan] = []
+    last_owner: dict[str, int] = {}
+    for index, layer_type in enumerate(layer_types):
+        heads = _layer_heads(config, index, layer_type)
+        rope = read_rope(config, heads.size, layer_type)
+        memory: Paged | Sliding | Shared
+        if index >= first_shared:
+            if layer_type not in last_owner or plans[last_owner[layer_type]].heads != heads:
+                raise KVFlashError(
+                    f"num_kv_shared_layers in {config.origin} leaves layer {index} no like layer to read"
+                )
+            memory = Shared(last_owner[layer_type])
+        else:
+            last_owner[layer_type] = index
+            full = layer_type == FULL
+            memory = Paged(heads, rope.frequencies) if full else Sliding(heads, config.count("sliding_window"))
+        plans.append(AttentionPlan(heads, rope, memory))
+    return plans
+
+
+def _layer_heads(config: Config, index: int, layer_type: str) -> Heads:
+    """The published files give the full layers' heads in two global keys, and newer saves layer by layer."""
+    if "per_layer_config" in config:
+        padded = {key.zfill(4): value for key, value in config.section("per_layer_config").values.items()}
+        own = Config(padded).section(f"{index:04}")
+        if others := own.values.keys() - {"head_dim", "num_key_value_heads"}:
+            raise KVFlashError(f"per_layer_config in config.json sets {min(others)}, which cannot vary by layer here")
+        config |= own.values
+    elif layer_type == FULL:
+        config |= {"head_dim": config.count("global_head_dim", 512)}
+        if config.flag("attention_k_eq_v") and "num_global_key_value_heads" in config:
+            config |= {"num_key_value_heads": config.count("num_global_key_value_heads")}
+    return replace(read_heads(config, default_size=256), scale=1.0)  # the norms of q and k set the scale

@@ -4,12 +4,12 @@ full_attention      the first layer and every fourth; YaRN on half of each head 
 sliding_attention   the others, with more query heads; plain RoPE                 Sliding
 """
 
-from refimpl.layout import Cache, Paged, Sliding
-from refimpl.models.config import FULL, SLIDING, Config
-from refimpl.models.layers import Experts, GatedMLP, Linear, RMSNorm, Rope, project, read_heads
+from refimpl.cache_spec import Cache, Paged, Sliding
+from refimpl.checkpoints.config import FULL, SLIDING, Config
+from refimpl.checkpoints.weights import Weights
+from refimpl.models.layers import Experts, GatedMLP, Layer, Linear, RMSNorm, Rope, project, read_heads
 from refimpl.models.model import Model
 from refimpl.models.rotary import read_rope
-from refimpl.models.weights import Weights
 from refimpl.ops.types import Array
 
 
@@ -75,23 +75,6 @@ class MixtureOfExperts:
         return self.experts(x, chosen, shares) * self.routed_scale + self.shared(x)
 
 
-class Layer:
-    def __init__(self, config: Config, weights: Weights, layer: int, layer_type: str, mlp_type: str) -> None:
-        self.attention_norm = RMSNorm(weights.under("input_layernorm"), config.width, config.eps)
-        self.attention = Attention(config, weights.under("self_attn"), layer, layer_type)
-        self.mlp_norm = RMSNorm(weights.under("post_attention_layernorm"), config.width, config.eps)
-        self.mlp: GatedMLP | MixtureOfExperts
-        if mlp_type == "dense":
-            self.mlp = GatedMLP(weights.under("mlp"), config.width, config.count("intermediate_size"))
-        else:
-            self.mlp = MixtureOfExperts(config, weights.under("mlp"))
-
-    def __call__(self, h: Array, cache: Cache) -> Array:
-        """[T, E] -> [T, E]."""
-        h = h + self.attention(self.attention_norm(h), cache)
-        return h + self.mlp(self.mlp_norm(h))
-
-
 class Laguna(Model):
     needs_bos = True
 
@@ -110,13 +93,11 @@ class Laguna(Model):
         for index in range(layers):
             settings = config | {"num_attention_heads": query_heads[index]}
             own = weights.under(f"model.layers.{index}")
-            self.layers.append(Layer(settings, own, index, layer_types[index], mlp_types[index]))
+            attention = Attention(settings, own.under("self_attn"), index, layer_types[index])
+            mlp: GatedMLP | MixtureOfExperts
+            if mlp_types[index] == "dense":
+                mlp = GatedMLP(own.under("mlp"), self.width, config.count("intermediate_size"))
+            else:
+                mlp = MixtureOfExperts(config, own.under("mlp"))
+            self.layers.append(Layer(config, own, attention, mlp))
         self.norm = RMSNorm(weights.under("model.norm"), self.width, config.eps)
-        self.layout = [layer.attention.memory for layer in self.layers]
-
-    def forward(self, ids: Array, cache: Cache) -> Array:
-        h = self.embed(ids)
-        for index, layer in enumerate(self.layers):
-            h = layer(h, cache)
-            cache.leave_layer(index, h)
-        return self.norm(h)

@@ -1,22 +1,28 @@
 """The parts that every family is built from. Each holds its weights and calls its device's ops."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from refimpl.errors import KVFlashError
-from refimpl.layout import Heads
-from refimpl.models.config import Config
+from refimpl.cache_spec import Cache, Heads
+from refimpl.checkpoints.config import Config
+from refimpl.checkpoints.weights import ExpertShape, Weights
 from refimpl.models.rotary import RopeSettings
-from refimpl.models.weights import ExpertShape, Weights
 from refimpl.ops.types import Activation, Array
+from refimpl.support.errors import KVFlashError
 
 LARGEST_HEAD = 4096
+Mixer = Callable[[Array, Cache], Array]
+MLP = Callable[[Array], Array]
 
 
 def read_heads(config: Config, default_size: int) -> Heads:
     query_heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", query_heads)
     if query_heads % kv_heads:
-        raise KVFlashError(f"config.json has {query_heads} query heads, which {kv_heads} KV heads cannot share evenly")
+        raise KVFlashError(
+            f"{config.origin} has {query_heads} query heads, which {kv_heads} KV heads cannot share evenly"
+        )
     size = config.count("head_dim", default_size, least=2, most=LARGEST_HEAD)
     return Heads(query_heads, kv_heads, size, scale=size**-0.5)
 
@@ -76,7 +82,8 @@ class GatedMLP:
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         if down.bias is None:
             return self.ops.gated_mlp(x, gate.weight, up.weight, down.weight, self.activation)
-        return down(self.ops.gate(*project(x, up, gate), self.activation))
+        widened, gates = project(x, up, gate)
+        return down(self.ops.gate(widened, gates, self.activation))
 
 
 class Experts:
@@ -87,8 +94,22 @@ class Experts:
         self.number = config.count("num_experts")
         self.top_k = config.count(top_k_key, most=self.number)
         shape = ExpertShape(self.number, self.top_k, config.width, config.count("moe_intermediate_size"))
-        self.gate_proj, self.up_proj, self.down_proj = weights.experts(shape)
+        self.store = weights.experts(shape)
 
     def __call__(self, x: Array, chosen: Array, shares: Array) -> Array:
         """x [T, E], and what `ops.route` gave -> [T, E]."""
-        return self.ops.mix_experts(x, chosen, shares, self.gate_proj, self.up_proj, self.down_proj, self.activation)
+        return self.ops.mix_experts(x, chosen, shares, *self.store.fetch(chosen), self.activation)
+
+
+class Layer:
+    """A pre-norm transformer layer. The `mixer` (attention, or DeltaNet) looks at other tokens; the MLP does not."""
+
+    def __init__(self, config: Config, weights: Weights, mixer: Mixer, mlp: MLP, plus: float = 0.0) -> None:
+        self.mixer, self.mlp = mixer, mlp
+        self.mixer_norm = RMSNorm(weights.under("input_layernorm"), config.width, config.eps, plus)
+        self.mlp_norm = RMSNorm(weights.under("post_attention_layernorm"), config.width, config.eps, plus)
+
+    def __call__(self, h: Array, cache: Cache) -> Array:
+        """[T, E] -> [T, E]."""
+        h = h + self.mixer(self.mixer_norm(h), cache)
+        return h + self.mlp(self.mlp_norm(h))

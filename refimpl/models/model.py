@@ -1,25 +1,29 @@
 """What every family has in common: token ids in, logits out, and nothing remembered in between."""
 
 import json
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import xxhash
 
-from refimpl.errors import KVFlashError
-from refimpl.layout import Cache, LayerMemory
-from refimpl.models.config import Config
-from refimpl.models.tokenizer import Tokenizer
-from refimpl.models.weights import Weights
+from refimpl.cache_spec import Cache, LayerMemory
+from refimpl.checkpoints.config import Config
+from refimpl.checkpoints.tokenizer import Tokenizer
+from refimpl.checkpoints.weights import Holding, Weights
+from refimpl.models.expert_placement import Placement
+from refimpl.models.rotary import longest_text
 from refimpl.ops.types import Array
+from refimpl.support.errors import KVFlashError
 
 NO_EFFECT_ON_RESULTS = {"transformers_version", "_name_or_path"}
 
 
-class Model(ABC):
+class Model:
     """Weights and a forward pass. What a text leaves behind is in a cache, so contexts can share a model."""
 
-    layout: list[LayerMemory]  # what each layer remembers
+    layers: list[Any]  # like `layers.Layer`; a family's constructor makes them, and the final norm
+    norm: Callable[[Array], Array]
     needs_bos = False  # whether every text must start with `bos_token_id`, even if the tokenizer does not add it
     tied_by_default = False
 
@@ -27,6 +31,10 @@ class Model(ABC):
     name: str
     tokenizer: Tokenizer | None
     stop_ids: frozenset[int]
+    generation: dict[str, Any]  # the publisher's advice on sampling, under the keys of generation_config.json
+    holding: Holding
+    placement: Placement | None  # which experts are hot, if the GPU's memory is capped
+    arithmetic: str  # what the last bits of a result depend on, besides the weights and the device
 
     def __init__(self, config: Config, weights: Weights) -> None:
         config.only("is_causal", True)
@@ -34,19 +42,28 @@ class Model(ABC):
         self.config, self.device, self.ops = config, weights.device, weights.ops
         self.vocab_size = config.count("vocab_size")
         self.width = config.width
-        self.max_ctx = config.count("max_position_embeddings")
+        self.max_ctx = longest_text(config)
         self.embedding = weights.matrix("model.embed_tokens.weight", self.vocab_size, self.width)
         tied = config.flag("tie_word_embeddings", self.tied_by_default)
         self.lm_head = self.embedding if tied else weights.matrix("lm_head.weight", self.vocab_size, self.width)
         self._source = weights.source
 
+    @cached_property
+    def layout(self) -> list[LayerMemory]:
+        """What each layer remembers."""
+        return [layer.mixer.memory for layer in self.layers]
+
     def embed(self, ids: Array) -> Array:
         """[T] -> [T, E]."""
         return self.ops.embed(self.embedding, ids)
 
-    @abstractmethod
     def forward(self, ids: Array, cache: Cache) -> Array:
         """One batch through all the layers and the final norm. [T] -> [T, E]."""
+        h = self.embed(ids)
+        for index, layer in enumerate(self.layers):
+            h = layer(h, cache)
+            cache.leave_layer(index, h)
+        return self.norm(h)
 
     def logits(self, hidden: Array) -> Array:
         """[T, E] -> [T, V]."""

@@ -1,9 +1,9 @@
 """Qwen3: Llama, with each head's query and key normalised before RoPE. Every layer is paged."""
 
+from refimpl.checkpoints.config import Config
+from refimpl.checkpoints.weights import Weights
 from refimpl.models import llama
-from refimpl.models.config import Config
 from refimpl.models.layers import RMSNorm
-from refimpl.models.weights import Weights
 from refimpl.ops.types import Array
 
 

@@ -4,16 +4,14 @@ linear_attention   gated DeltaNet, a state of fixed size   Recurrent
 full_attention     attention with an output gate           Paged
 """
 
-from collections.abc import Callable
-
-from refimpl.errors import KVFlashError
-from refimpl.layout import Cache, Paged, Recurrent
-from refimpl.models.config import FULL, LINEAR, Config
-from refimpl.models.layers import GatedMLP, Linear, RMSNorm, Rope, project, read_heads
+from refimpl.cache_spec import Cache, Paged, Recurrent
+from refimpl.checkpoints.config import FULL, LINEAR, Config
+from refimpl.checkpoints.weights import Weights
+from refimpl.models.layers import MLP, GatedMLP, Layer, Linear, RMSNorm, Rope, project, read_heads
 from refimpl.models.model import Model
 from refimpl.models.rotary import read_rope
-from refimpl.models.weights import Weights
 from refimpl.ops.types import Array
+from refimpl.support.errors import KVFlashError
 
 
 class GatedAttention:
@@ -22,7 +20,9 @@ class GatedAttention:
         config.only("output_gate_type", "sigmoid", "swish")  # Qwen3.6-27B says "swish", and still gates by a sigmoid
         width, bias = config.width, config.flag("attention_bias")
         self.heads = heads = read_heads(config, default_size=256)
-        rope = read_rope(Config({"partial_rotary_factor": 0.25}) | config.values, heads.size, partial=True)
+        rope = read_rope(
+            Config({"partial_rotary_factor": 0.25}, config.origin) | config.values, heads.size, partial=True
+        )
         self.ops, self.layer, self.memory = weights.ops, layer, Paged(heads, rope.frequencies)
 
         self.q_proj = Linear(weights.under("q_proj"), width, heads.query_heads * 2 * heads.size, bias)
@@ -54,14 +54,14 @@ class DeltaNet:
             value_heads=config.count("linear_num_value_heads"),
             key_size=config.count("linear_key_head_dim"),
             value_size=config.count("linear_value_head_dim"),
-            taps=config.count("linear_conv_kernel_dim", 4),
+            conv_size=config.count("linear_conv_kernel_dim", 4),
         )
         if memory.value_heads % memory.key_heads:
-            raise KVFlashError("linear_num_value_heads in config.json must be a multiple of linear_num_key_heads")
+            raise KVFlashError(f"linear_num_value_heads in {config.origin} must be a multiple of linear_num_key_heads")
         width, heads = config.width, memory.value_heads
 
         self.qkv_proj = Linear(weights.under("in_proj_qkv"), width, memory.channels)
-        self.conv = weights.vector("conv1d.weight", memory.channels, 1, memory.taps)[:, 0]
+        self.conv = weights.vector("conv1d.weight", memory.channels, 1, memory.conv_size)[:, 0]
         self.a_proj = Linear(weights.under("in_proj_a"), width, heads)
         self.b_proj = Linear(weights.under("in_proj_b"), width, heads)
         self.a_log, self.dt_bias = weights.vector("A_log", heads), weights.vector("dt_bias", heads)
@@ -84,21 +84,6 @@ class DeltaNet:
         return self.out_proj(gated.reshape(len(x), -1))
 
 
-class Layer:
-    def __init__(
-        self, config: Config, weights: Weights, mixer: GatedAttention | DeltaNet, mlp: Callable[[Array], Array]
-    ) -> None:
-        self.mixer_norm = RMSNorm(weights.under("input_layernorm"), config.width, config.eps, plus=1)
-        self.mixer = mixer
-        self.mlp_norm = RMSNorm(weights.under("post_attention_layernorm"), config.width, config.eps, plus=1)
-        self.mlp = mlp
-
-    def __call__(self, h: Array, cache: Cache) -> Array:
-        """[T, E] -> [T, E]."""
-        h = h + self.mixer(self.mixer_norm(h), cache)
-        return h + self.mlp(self.mlp_norm(h))
-
-
 class Qwen35(Model):
     def __init__(self, config: Config, weights: Weights) -> None:
         config.only("hidden_act", "silu")
@@ -115,16 +100,8 @@ class Qwen35(Model):
                 mixer = GatedAttention(config, own.under("self_attn"), index)
             else:
                 mixer = DeltaNet(config, own.under("linear_attn"), index)
-            self.layers.append(Layer(config, own, mixer, self.build_mlp(config, own.under("mlp"))))
+            self.layers.append(Layer(config, own, mixer, self.build_mlp(config, own.under("mlp")), plus=1))
         self.norm = RMSNorm(weights.under("model.norm"), self.width, config.eps, plus=1)
-        self.layout = [layer.mixer.memory for layer in self.layers]
 
-    def build_mlp(self, config: Config, weights: Weights) -> Callable[[Array], Array]:
+    def build_mlp(self, config: Config, weights: Weights) -> MLP:
         return GatedMLP(weights, config.width, config.count("intermediate_size"))
-
-    def forward(self, ids: Array, cache: Cache) -> Array:
-        h = self.embed(ids)
-        for index, layer in enumerate(self.layers):
-            h = layer(h, cache)
-            cache.leave_layer(index, h)
-        return self.norm(h)

@@ -1,9 +1,9 @@
 """Qwen3.5 and Qwen3.6 with a mixture of experts for every MLP. The same layers are paged as in `qwen3_5.py`."""
 
-from refimpl.models.config import Config
+from refimpl.checkpoints.config import Config
+from refimpl.checkpoints.weights import Weights
 from refimpl.models.layers import Experts, GatedMLP, Linear, project
 from refimpl.models.qwen3_5 import Qwen35
-from refimpl.models.weights import Weights
 from refimpl.ops.types import Array
 
 

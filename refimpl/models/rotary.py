@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refimpl.errors import KVFlashError
-from refimpl.models.config import FULL, Config
+from refimpl.checkpoints.config import FULL, Config
+from refimpl.support.errors import KVFlashError
 
 
 class RopeSettings(NamedTuple):
@@ -20,14 +20,14 @@ def read_rope(config: Config, head_size: int, layer_type: str | None = None, par
     kind = rope.only("rope_type", "default", "linear", "llama3", "yarn", "proportional")
     theta, fraction = rope.number("rope_theta", 10_000.0), rope.number("partial_rotary_factor", 1.0)
     if theta <= 1:
-        raise KVFlashError(f"rope_theta in config.json must be above 1, not {theta}")
+        raise KVFlashError(f"rope_theta in {config.origin} must be above 1, not {theta}")
     if not partial and kind != "proportional":
         rope.only("partial_rotary_factor", 1.0)
     span = head_size if kind == "proportional" else int(head_size * fraction)
     if fraction > 1 or span < 2 or span % 2:
         raise KVFlashError(
             f"RoPE turns pairs of dimensions, which head_dim {head_size} and partial_rotary_factor {fraction} "
-            "in config.json do not allow"
+            f"in {config.origin} do not allow"
         )
 
     frequencies = 1 / np.float32(theta) ** (np.arange(0, span, 2, dtype=np.float32) / np.float32(span))
@@ -43,7 +43,18 @@ def read_rope(config: Config, head_size: int, layer_type: str | None = None, par
         case "proportional":  # pairs span the whole head, and the slow ones stand still
             frequencies = frequencies / rope.number("factor", 1.0)
             frequencies[int(fraction * head_size) // 2 :] = 0
+    if "frequency_divisors" in rope:
+        frequencies = _divided(frequencies, rope)
     return RopeSettings(tuple(frequencies.astype(np.float32).tolist()), gain)
+
+
+def longest_text(config: Config) -> int:
+    """Model cards say to lengthen the context by adding YaRN, and to leave `max_position_embeddings` as it is."""
+    longest, rope = config.count("max_position_embeddings"), _rope_section(config, None)
+    if rope.get("rope_type") == "yarn":
+        stretched = int(rope.number("factor") * rope.count("original_max_position_embeddings"))
+        longest = max(longest, min(stretched, 2**31 - 1))
+    return longest
 
 
 def _rope_section(config: Config, layer_type: str | None) -> Config:
@@ -62,13 +73,22 @@ def _rope_section(config: Config, layer_type: str | None) -> Config:
             "original_max_position_embeddings", config.get("max_position_embeddings")
         ),
     }
-    return Config(gap_fillers) | given.values
+    return Config(gap_fillers, config.origin) | given.values
 
 
 def _slow_down(frequencies: np.ndarray, factor: float, extent: np.ndarray) -> np.ndarray:
     """Move each frequency f towards f / factor: not at all where `extent` is 0, all the way where it is 1."""
     extent = np.clip(extent, 0, 1)
     return frequencies * (1 - extent) + frequencies / factor * extent
+
+
+def _divided(frequencies: np.ndarray, rope: Config) -> np.ndarray:
+    """Any scaling, given as a table with an entry for each pair. A huge entry means that the pair stands still."""
+    divisors = rope.get("frequency_divisors")
+    listed = isinstance(divisors, list) and len(divisors) == len(frequencies)
+    if not listed or not all(isinstance(each, float) and each > 1e-6 for each in divisors):
+        raise KVFlashError(f"RoPE's divisors in {rope.origin} must be {len(frequencies)} positive numbers")
+    return np.where(np.array(divisors) < 1e20, frequencies / np.array(divisors), 0)
 
 
 def _llama3(frequencies: np.ndarray, rope: Config) -> np.ndarray:

@@ -27,6 +27,13 @@ def attend(
     Keys are lined up in the table's order before any arithmetic, so the result has the same bits wherever
     the chunks lie. Each query must see at least one key; in a model it sees its own.
     """
+    return masked_attention(q, *lined_up(keys, values, table, positions, window), scale)
+
+
+def lined_up(
+    keys: Rows, values: Rows, table: BlockTable, positions: np.ndarray, window: int | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The table's keys and values in text order, each [S, G, D], and which of them each query sees: bool [T, S]."""
     chunk = keys.codes.shape[2]
     used = table.blocks >= 0
     key_positions = (table.starts[used, None] + np.arange(chunk)).ravel()
@@ -38,7 +45,7 @@ def attend(
     first, last = np.flatnonzero(mask.any(axis=0))[[0, -1]]
     seen = slice(first, last + 1)
     k, v = (get_rows(rows, table.blocks[used])[seen] for rows in (keys, values))
-    return masked_attention(q, k, v, mask[:, seen], scale)
+    return k, v, mask[:, seen]
 
 
 def masked_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray, scale: float) -> np.ndarray:

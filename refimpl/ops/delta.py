@@ -10,15 +10,15 @@ from refimpl.ops.activations import sigmoid, silu, softplus
 
 
 def causal_conv(x: np.ndarray, weight: np.ndarray, history: np.ndarray, new_history: np.ndarray) -> np.ndarray:
-    """SiLU of a per-channel convolution over time, whose last tap is on the current token.
+    """SiLU of a per-channel convolution over time, whose last weight is on the current token.
 
-    x [T, F], float32 weight [F, taps], history [taps - 1, F] -> [T, F]. The last inputs go to `new_history`.
+    x [T, F], float32 weight [F, conv_size], history [conv_size - 1, F] -> [T, F]. The last inputs go to `new_history`.
     """
     inputs = np.concatenate([history, x])
     new_history[:] = inputs[len(x) :]
     out = np.zeros_like(x)
-    for tap in range(weight.shape[1]):
-        out += inputs[tap : tap + len(x)] * weight[:, tap]
+    for offset in range(weight.shape[1]):
+        out += inputs[offset : offset + len(x)] * weight[:, offset]
     return silu(out)
 
 

@@ -1,13 +1,16 @@
 """Mixture of experts: choosing a few MLPs for each token, and running them."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from refimpl.ops.activations import gate, sigmoid
+from refimpl.ops.formats.weights import Matrix
 from refimpl.ops.linear import token_by_token
-from refimpl.ops.types import Activation
+from refimpl.ops.types import Activation, Array
+
+Stack: TypeAlias = Sequence[Matrix] | Matrix  # a matrix for each expert
 
 
 def route(
@@ -38,9 +41,9 @@ def mix_experts(
     x: np.ndarray,
     chosen: np.ndarray,
     shares: np.ndarray,
-    gate_proj: Sequence[np.ndarray],
-    up_proj: Sequence[np.ndarray],
-    down_proj: Sequence[np.ndarray],
+    gate_proj: Stack,
+    up_proj: Stack,
+    down_proj: Stack,
     activation: Activation,
 ) -> np.ndarray:
     """The chosen experts' gated MLPs, weighted and added. x [T, E], chosen and shares [T, K] -> [T, E].
@@ -54,3 +57,21 @@ def mix_experts(
         up, gates = (token_by_token(x[tokens], weights[expert]) for weights in (up_proj, gate_proj))
         out[tokens] += shares[tokens, ranks, None] * token_by_token(gate(up, gates, activation), down_proj[expert])
     return out
+
+
+class Stacks(NamedTuple):
+    """Experts on the device, as `mix_experts` takes them."""
+
+    gate_proj: Array
+    up_proj: Array
+    down_proj: Array
+
+    def fetch(self, chosen: Array) -> "Stacks":
+        return self
+
+
+class ExpertStore(Protocol):
+    """Where one layer's experts are kept: in `Stacks`, unless some are cold (`models/host_experts.py`)."""
+
+    def fetch(self, chosen: Array) -> Stacks:
+        """Stacks that hold at least the chosen experts [T, K], until the next layer's are fetched."""

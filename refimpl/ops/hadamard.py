@@ -1,4 +1,4 @@
-"""The Walsh-Hadamard transform, which keys and queries go through when keys are quantised."""
+"""The Walsh-Hadamard transform, which keys and queries go through in q8_0 and q4_0."""
 
 from functools import cache
 

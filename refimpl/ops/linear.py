@@ -5,46 +5,47 @@ from collections.abc import Iterator
 import numpy as np
 
 from refimpl.ops.activations import gate
+from refimpl.ops.formats.weights import Matrix, widened
 from refimpl.ops.types import Activation
 
 SLICE = 1 << 20  # elements: a few MiB, which stay in the processor's cache while they are used
 FEW_TOKENS = 5  # BLAS first rearranges the weights for a matrix product, and that costs more than so many tokens
 
 
-def linear(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+def linear(x: np.ndarray, weight: Matrix) -> np.ndarray:
     """x [T, in] times weight [out, in], transposed -> [T, out]."""
     if 1 < len(x) <= FEW_TOKENS:
         return token_by_token(x, weight)
-    if weight.dtype == np.float32:
+    if isinstance(weight, np.ndarray) and weight.dtype == np.float32:
         return (weight @ x.T).T  # x @ weight.T, but BLAS is quicker with the large operand first
     return np.concatenate([rows @ x.T for rows in _slices(weight)]).T
 
 
-def token_by_token(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+def token_by_token(x: np.ndarray, weight: Matrix) -> np.ndarray:
     """`linear` as one matrix-vector product for each token, whose bits then do not depend on the other tokens."""
     columns = np.ascontiguousarray(x)[:, :, None]
     return np.concatenate([rows @ columns for rows in _slices(weight)], axis=1)[:, :, 0]
 
 
-def _slices(weight: np.ndarray) -> Iterator[np.ndarray]:
+def _slices(weight: Matrix) -> Iterator[np.ndarray]:
     """In float32, a few rows at a time, so a memory-mapped model never needs its float32 size in memory."""
     step = max(1, SLICE // weight.shape[1])
     for row in range(0, len(weight), step):
-        yield weight[row : row + step].astype(np.float32, copy=False)
+        yield widened(weight[row : row + step])
 
 
-def linears(x: np.ndarray, *weights: np.ndarray) -> tuple[np.ndarray, ...]:
+def linears(x: np.ndarray, *weights: Matrix) -> tuple[np.ndarray, ...]:
     """`linear` with each of several weights. It is an op of its own so that a GPU can do them in one launch."""
     return tuple(linear(x, weight) for weight in weights)
 
 
 def gated_mlp(
-    x: np.ndarray, gate_proj: np.ndarray, up_proj: np.ndarray, down_proj: np.ndarray, activation: Activation
+    x: np.ndarray, gate_proj: Matrix, up_proj: Matrix, down_proj: Matrix, activation: Activation
 ) -> np.ndarray:
     """x [T, E], gate_proj and up_proj [F, E], down_proj [E, F] -> [T, E]."""
     return linear(gate(linear(x, up_proj), linear(x, gate_proj), activation), down_proj)
 
 
-def embed(table: np.ndarray, ids: np.ndarray) -> np.ndarray:
+def embed(table: Matrix, ids: np.ndarray) -> np.ndarray:
     """table [V, E], ids [T] -> float32 [T, E]. Only the rows asked for are read."""
-    return table[ids].astype(np.float32, copy=False)
+    return widened(table[ids])

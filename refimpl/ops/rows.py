@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from refimpl.errors import KVFlashError
-from refimpl.ops.formats import FORMATS
+from refimpl.ops.formats.kv import FORMATS
 from refimpl.ops.types import Rows
+from refimpl.support.errors import KVFlashError
 
 
 def check_slots(rows: Rows, slots: np.ndarray) -> None:

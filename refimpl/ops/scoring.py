@@ -2,17 +2,19 @@
 
 import numpy as np
 
-from refimpl.ops.formats import FORMATS
-from refimpl.ops.hadamard import hadamard
+from refimpl.ops.formats.kv import FORMATS
 from refimpl.ops.rope import rope
+from refimpl.ops.rotation import rotate
 from refimpl.ops.types import Rows
 
 
 def key_means(keys: Rows) -> np.ndarray:
-    """The mean key of each of N whole chunks, with the Hadamard transform undone -> [N, G, D]."""
+    """The mean key of each of N whole chunks, with its format's rotation undone -> [N, G, D]."""
     stored = FORMATS[keys.format]
     means = stored.decode(keys.codes, keys.scales).mean(axis=2)
-    return np.stack([hadamard(mean) for mean in means]) if stored.quantised else means
+    for mean in means:  # singly, as the bits of a matrix product depend on its size
+        mean[:] = rotate(mean, stored.key_rotation, inverse=True)
+    return means
 
 
 def qk_scores(query: np.ndarray, summaries: np.ndarray) -> np.ndarray:
@@ -39,14 +41,13 @@ def scan_chunks(q: np.ndarray, keys: Rows, starts: np.ndarray, frequencies: np.n
     stored, (chunks, kv_heads, chunk, _), (recent, heads, size) = FORMATS[keys.format], keys.codes.shape, q.shape
     grouped = (q * np.float32(scale)).swapaxes(0, 1).reshape(kv_heads, -1, size)  # [G, H / G * W, D]
     grouped = np.ascontiguousarray(grouped.swapaxes(1, 2))
-    # The Hadamard transform and RoPE are both linear. What they make of the identity is one matrix that does both.
-    identity = np.eye(size, dtype=np.float32)
-    unspread = hadamard(identity) if stored.quantised else identity
+    # The format's rotation and RoPE are both linear. What they make of the identity is one matrix that does both.
+    untransform = rotate(np.eye(size, dtype=np.float32), stored.key_rotation, inverse=True)
 
     log_mass = np.empty((chunks, heads, recent), np.float32)
     scores = np.empty((chunk, kv_heads, grouped.shape[2]), np.float32)  # keys first: NumPy is quickest over that axis
     for index in range(chunks):
-        turn_back = rope(unspread[None], -starts[index : index + 1], frequencies)[0]
+        turn_back = rope(untransform[None], -starts[index : index + 1], frequencies)[0]
         k = stored.decode(keys.codes[index], keys.scales[index]).reshape(-1, size) @ turn_back
         np.matmul(k.reshape(kv_heads, chunk, size), grouped, out=scores.swapaxes(0, 1))
         log_mass[index] = _log_sum_exp(scores, axis=0).reshape(heads, recent)

@@ -10,8 +10,9 @@ import numpy as np
 
 from refimpl.ops.attention import masked_attention, visible
 from refimpl.ops.delta import causal_conv, delta_rule
+from refimpl.ops.partial_attention import attend_alone, join
 from refimpl.ops.rows import get_rows
-from refimpl.ops.types import BlockTable, Rows
+from refimpl.ops.types import Attended, BlockTable, Rows
 
 
 def tree_attend(
@@ -25,10 +26,12 @@ def tree_attend(
     positions: np.ndarray,
     scale: float,
     window: int | None = None,
+    so_far: Attended | None = None,
 ) -> np.ndarray:
     """Each node reads the table's rows from before the root, and the nodes on its path. q [T, H, D] -> [T, H, D].
 
     Node i is at positions[i], the root's plus its depth. Its key and value are row i of one scratch block.
+    In exact mode, `so_far` is the attention to the absent chunks, and the answer is joined onto it.
     """
     nodes, used = np.arange(len(q)), table.blocks >= 0
     key_positions = (table.starts[used, None] + np.arange(keys.codes.shape[2])).ravel()
@@ -40,7 +43,11 @@ def tree_attend(
         np.concatenate([get_rows(rows, table.blocks[used])[seen], get_rows(scratch, nodes[:1])[nodes]])
         for rows, scratch in ((keys, node_keys), (values, node_values))
     )
-    return masked_attention(q, k, v, np.concatenate([past[:, seen], on_path], axis=1), scale)
+    mask = np.concatenate([past[:, seen], on_path], axis=1)
+    if so_far is None:
+        return masked_attention(q, k, v, mask, scale)
+    join(so_far, attend_alone(q, k, v, mask, scale))
+    return so_far.mixed
 
 
 def tree_conv(x: np.ndarray, weight: np.ndarray, history: np.ndarray, paths: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 Array: TypeAlias = Any  # an array on the model's device: NumPy's on the CPU, CuPy's on a GPU
 Activation: TypeAlias = Literal["silu", "gelu", "sigmoid", "softplus"]
+Rotation: TypeAlias = Literal["hadamard", "randomised"] | None
 
 
 class Rows(NamedTuple):
@@ -12,8 +13,8 @@ class Rows(NamedTuple):
     Blocks may lie far apart in memory, but each block's [G, C, ...] is contiguous.
     """
 
-    format: str  # "f32", "f16", "q8_0" or "q4_0"
-    codes: Array  # [B, G, C, D] of float32, float16 or int8; in q4_0, [B, G, C, D / 2] of uint8
+    format: str  # "f32", "f16", "q8_0", "q4_0" or "tq3_0"
+    codes: Array  # [B, G, C, D] of float32, float16 or int8; of uint8, D / 2 in q4_0 and 3 * D / 8 in tq3_0
     scales: Array  # float16 [B, G, C, D / 32]; the last axis is empty in f32 and f16
 
 
@@ -30,3 +31,25 @@ class BlockTable(NamedTuple):
     blocks: Array  # int32 [N], the block that holds each chunk
     starts: Array  # int32 [N], each chunk's first position, rising
     until: Array | None = None  # int32 [N], the position of the first query that no longer sees each chunk
+
+
+class Defaults(NamedTuple):
+    """The settings that suit a kind of device."""
+
+    kv: str
+    batch_positions: int
+
+    def batch(self, chunk: int) -> int:
+        """In chunks."""
+        return max(self.batch_positions // chunk, 1)
+
+
+CPU_DEFAULTS = Defaults("f32", batch_positions=1)
+GPU_DEFAULTS = Defaults("f16", batch_positions=1024)  # with fewer, the tensor cores wait for weights and launches
+
+
+class Attended(NamedTuple):
+    """Attention over some of the keys, with what it takes to join it to attention over the others."""
+
+    mixed: Array  # [T, H, D]: the answer, if there were no other keys
+    log_mass: Array  # [T, H]: the log of the softmax's denominator; minus infinity before any key

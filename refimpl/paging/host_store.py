@@ -1,10 +1,13 @@
 """The host's copy of every chunk that has ever left the pool, byte for byte."""
 
+from collections.abc import Iterator
+from itertools import groupby
+
 import numpy as np
 
 from refimpl.device import Device
-from refimpl.errors import KVFlashError
-from refimpl.memory import available_host_memory, format_bytes
+from refimpl.support.errors import KVFlashError
+from refimpl.support.memory import available_host_memory, format_bytes
 
 SLAB_BYTES = 64 << 20  # pinning memory is slow, so it is taken in large pieces
 SLAB_CHUNKS = 256  # at most, so that a tiny model takes little
@@ -39,10 +42,11 @@ class HostStore:
         slab, index = divmod(chunk, self._per_slab)
         return self._slabs[slab][index]
 
-    def run_from(self, chunk: int) -> np.ndarray:
-        """This chunk's place and those that follow it in its slab, which one copy can reach: uint8 [N, block bytes]."""
-        slab, index = divmod(chunk, self._per_slab)
-        return self._slabs[slab][index:]
+    def runs(self, chunks: list[int]) -> Iterator[np.ndarray]:
+        """The places of these chunks, joined where they lie one after another: each uint8 [N, block bytes]."""
+        for (slab, _), run in groupby(enumerate(chunks), lambda pair: (pair[1] // self._per_slab, pair[1] - pair[0])):
+            places = [chunk % self._per_slab for _, chunk in run]
+            yield self._slabs[slab][places[0] : places[-1] + 1]
 
     def check_room(self, chunks: int) -> None:
         """Refuse a text of this many chunks if the machine cannot hold it."""

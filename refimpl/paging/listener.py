@@ -8,7 +8,7 @@ from refimpl.paging.page_table import Event
 
 
 class Listener:
-    """This one hears nothing. No method may raise, as each is called in the middle of a change."""
+    """A listener that ignores every event; the default. No method may raise, as each is called in mid-change."""
 
     @contextmanager
     def change(self, cause: str, events: list[Event], **details: Any) -> Iterator[None]:
@@ -19,7 +19,7 @@ class Listener:
         yield
 
     def restored(self) -> None:
-        """The pager was reset, or filled from a snapshot."""
+        """The table was set anew: by a reset, from a snapshot, or by `unpin`."""
 
     def countdown(self, tokens: int) -> None:
         """The next reselect is due after this many generated tokens."""

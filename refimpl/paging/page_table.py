@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from refimpl.errors import KVFlashError
+from refimpl.support.errors import KVFlashError
 
 
 class Event(NamedTuple):
@@ -20,11 +20,13 @@ class Event(NamedTuple):
 
 
 def smallest_pool(sinks: int, tail: int, pinned: int = 0) -> int:
-    """In blocks: the protected chunks, the head among them, and one more that can be evicted."""
+    """In blocks: the protected chunks, the newest among them, and one more that can be evicted."""
     return sinks + tail + 1 + pinned + 1
 
 
 class PageTable:
+    """The map from chunks of the text to blocks of the pool, with the rules for changing it."""
+
     def __init__(
         self,
         blocks: int,
@@ -57,8 +59,10 @@ class PageTable:
         return -(-self.length // self.chunk)
 
     @property
-    def head(self) -> int:
+    def newest(self) -> int:
         return self.chunks - 1
+
+    head = newest  # its name in earlier releases
 
     @property
     def all_resident(self) -> bool:
@@ -68,11 +72,15 @@ class PageTable:
         return sorted(self.block_of)
 
     def is_protected(self, chunk: int) -> bool:
-        return chunk < self.sinks or chunk >= self.head - self.tail or chunk in self.pinned
+        return chunk < self.sinks or chunk >= self.newest - self.tail or chunk in self.pinned
 
     def unprotected(self) -> list[int]:
         """The chunks that compete for blocks, resident or not. All of them are complete."""
         return [chunk for chunk in range(self.chunks) if not self.is_protected(chunk)]
+
+    def opens_chunk(self, count: int) -> bool:
+        """Would `count` more positions reach into a new chunk? Only then can they evict one."""
+        return self.length + count > self.chunks * self.chunk
 
     def slot(self, position: int) -> int:
         chunk, row = divmod(position, self.chunk)
@@ -84,9 +92,9 @@ class PageTable:
         """Make room for `count` more positions. A chunk opens when its first one is written."""
         events, end = [], self.length + count
         for start in range(self.chunks * self.chunk, end, self.chunk):
-            self.length = start + 1  # the new chunk is the head now, and the tail has moved up behind it
+            self.length = start + 1  # the new chunk is the newest now, and the tail has moved up behind it
             events += self._make_room()
-            events.append(self._place("open", self.head))
+            events.append(self._place("open", self.newest))
         self.length = end
         return events
 
@@ -103,10 +111,14 @@ class PageTable:
 
     def pin(self, start: int, stop: int) -> list[Event]:
         """Protect the chunks that hold positions start to stop - 1, now or once they are written."""
-        pinned = self.pinned | set(range(start // self.chunk, (stop - 1) // self.chunk + 1))
+        pinned = self.pinned | set(range(start // self.chunk, -(-stop // self.chunk)))
         self.check_room(len(pinned))
         self.pinned = pinned
         return self._recall_pinned()
+
+    def unpin(self, start: int, stop: int) -> None:
+        """Let the chunks that hold any of these positions compete again. Nothing moves until the next eviction."""
+        self.pinned -= set(range(start // self.chunk, -(-stop // self.chunk)))
 
     def rewind(self, length: int, resident: Iterable[int], scores: dict[int, float]) -> list[Event]:
         """Go back to an earlier length, with the resident chunks and scores of that time. Later pins still hold."""
@@ -125,8 +137,8 @@ class PageTable:
         if self.evicts and self.blocks < needed:
             pins = f", {pinned} pinned" if pinned else ""
             raise KVFlashError(
-                f"a pool of {self.blocks * self.chunk} slots is too small: the sinks, the tail, the head{pins} "
-                f"and one chunk to evict need at least {needed * self.chunk}"
+                f"a pool of {self.blocks * self.chunk} slots is too small: the sinks, the tail, the newest chunk{pins} "
+                f"and one to evict need at least {needed * self.chunk}"
             )
 
     def copy(self) -> "PageTable":
@@ -142,7 +154,7 @@ class PageTable:
     def _worth(self, chunk: int) -> tuple[int, float, int]:
         """The one order of chunks: the least leaves first and the greatest is recalled first. Ties go by age."""
         if chunk not in self.scores:
-            return 2, 0.0, chunk  # too new to have competed. With no scores at all, this is `lru`
+            return 2, 0.0, chunk  # it has not competed yet. With no scores at all, this is `lru`
         if math.isnan(self.scores[chunk]):
             return 0, 0.0, chunk  # the policy could not score it
         return 1, self.scores[chunk], chunk

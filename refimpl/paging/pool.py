@@ -5,16 +5,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from refimpl.cache_spec import Heads
 from refimpl.device import Device
-from refimpl.layout import Heads
-from refimpl.ops.formats import KVFormat
+from refimpl.ops.formats.kv import KVFormat
 from refimpl.ops.types import BlockTable, Rows
 
 NEVER = 2**31 - 1  # a position that no text reaches
 
 
 class Pool:
-    """A block is one run of bytes, so that a chunk moves in one copy:
+    """The device's KV memory, in blocks. A block is one run of bytes, so that a chunk moves in one copy:
 
         | keys: codes of each layer, scales of each layer | values: the same |
 
@@ -30,11 +30,11 @@ class Pool:
 
         codes_shape = (layers * heads.kv_heads, chunk, kv.codes_per_row(heads.size))
         scales_shape = (layers * heads.kv_heads, chunk, kv.scales_per_row(heads.size))
-        code_bytes = math.prod(codes_shape) * np.dtype(kv.code_dtype).itemsize
+        self.code_bytes = math.prod(codes_shape) * np.dtype(kv.code_dtype).itemsize
 
         def rows_at(offset: int) -> Rows:
             codes = device.view(self.memory, offset, codes_shape, kv.code_dtype)
-            return Rows(kv.name, codes, device.view(self.memory, offset + code_bytes, scales_shape, np.float16))
+            return Rows(kv.name, codes, device.view(self.memory, offset + self.code_bytes, scales_shape, np.float16))
 
         self.all_keys = rows_at(0)  # the layers' heads side by side: [B, L * G, C, ...]
         self.keys = by_layer(self.all_keys, layers)

@@ -1,18 +1,22 @@
 """The numbers that shape a cache, checked once."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from refimpl.errors import KVFlashError, whole_number
-from refimpl.ops.formats import KVFormat, kv_format
+import numpy as np
+
+from refimpl.ops.formats.kv import KVFormat, kv_format
 from refimpl.paging.page_table import smallest_pool
+from refimpl.support.errors import KVFlashError, whole_number
 
-LOOKAHEAD = 32  # tokens: enough for a short question and the chat template after it
+LOOKAHEAD = 256  # tokens: enough for a question, instructions after it, and the chat template
+RECENT = 32  # tokens, whose queries a policy is shown at a reselect in mid-answer
 WIDEST_BATCH = 32_768  # positions; a GPU's grid has room for no more, and nothing is gained long before that
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`Context` says what each one means."""
+    """The sizes and formats of one context's cache. `Context` says what each one means."""
 
     pool: int | None
     kv: str
@@ -23,21 +27,24 @@ class Settings:
     tau: int = 64
     placement_seed: int | None = None
     batch: int = 1
+    exact: bool = False
 
     def __post_init__(self) -> None:
         kv_format(self.kv)
+        if not isinstance(self.exact, bool):
+            raise KVFlashError(f"exact must be True or False, not {self.exact!r}")
         least = {"max_ctx": 1, "chunk": 1, "sinks": 0, "tail": 1, "tau": 1, "batch": 1}
         least |= {name: 0 for name in ("pool", "placement_seed") if getattr(self, name) is not None}
         for name, bound in least.items():
             object.__setattr__(self, name, whole_number(name, getattr(self, name), bound))
-        if self.batch > 1 and self.width > WIDEST_BATCH:
+        if self.batch > 1 and self.batch_positions > WIDEST_BATCH:
             raise KVFlashError(f"batch must be at most {WIDEST_BATCH:,} positions, and {self.batch:,} chunks are more")
         if self.pool is None:
             return
         smallest = smallest_pool(self.sinks, self.tail) * self.chunk
         if self.pool < smallest:
             raise KVFlashError(
-                f"a pool of {self.pool} slots is too small: the sinks, the tail, the head and one chunk to evict "
+                f"a pool of {self.pool} slots is too small: the sinks, the tail, the newest chunk and one to evict "
                 f"need at least {smallest}"
             )
         if self.pool % self.chunk:
@@ -53,7 +60,7 @@ class Settings:
         return self.chunks_in(self.max_ctx if self.pool is None else self.pool)
 
     @property
-    def width(self) -> int:
+    def batch_positions(self) -> int:
         """Prefill is cut at multiples of this many positions."""
         return self.batch * self.chunk
 
@@ -64,8 +71,24 @@ class Settings:
 
     @property
     def lookahead(self) -> int:
-        """The tokens that a lookahead probes, and so the furthest that a cache must be able to rewind."""
+        """The most tokens that a lookahead probes. With more, it could evict the chunk that it starts in."""
         return min(LOOKAHEAD, self.tail * self.chunk)
+
+    @property
+    def recent(self) -> int:
+        """The latest tokens whose queries are kept. As many can be taken back without a copy of the rings."""
+        return min(RECENT, self.lookahead)
+
+    def probed(self, lookahead: object) -> int:
+        """The most tokens that `feed` probes, given its `lookahead`."""
+        if isinstance(lookahead, bool | np.bool_ | None):
+            return self.lookahead if lookahead else 0
+        count = whole_number("lookahead, if not True or False,", lookahead, least=0)
+        return self.lookahead if count == 1 else min(count, self.lookahead)  # 1 is True
+
+    def saved(self) -> dict[str, Any]:
+        """As JSON. `exact` is left out unless it is on, so that files from before it keep their keys."""
+        return {name: value for name, value in asdict(self).items() if name != "exact" or value}
 
     def chunks_in(self, length: int) -> int:
         return -(-length // self.chunk)

@@ -1,11 +1,12 @@
 """Showing a policy the keys of any chunks, resident or not, through a device buffer of fixed size."""
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from refimpl.layout import Heads
+from refimpl.cache_spec import Heads
 from refimpl.ops.types import Array, Rows
 from refimpl.paging.pager import Pager
 from refimpl.paging.pool import Pool
@@ -29,7 +30,7 @@ def batch_chunks(key_bytes: int, settings: Settings) -> int:
 
 
 class Staging:
-    """It has two halves: while one is being read, the next batch is on its way to the other."""
+    """A double buffer on the device: while one half is being read, the next batch is on its way to the other."""
 
     def __init__(self, pager: Pager, heads: Heads) -> None:
         self._pager, self._device, settings = pager, pager.device, pager.settings
@@ -54,20 +55,14 @@ class Staging:
         pager, key_bytes = self._pager, half.block_bytes
         starts = self._device.upload(np.array(chunks, np.int32) * pager.settings.chunk)  # or it would queue behind them
         place = 0
-        while place < len(chunks):
-            chunk, count = chunks[place], 1
-            if chunk in pager.host.held:
-                count = len(run := self._run_on_host(chunks[place:]))
-                self._device.copy_in(half.memory[place : place + count], run[:, :key_bytes])
+        for on_host, group in groupby(chunks, pager.host.held.__contains__):
+            if on_host:
+                for run in pager.host.runs(list(group)):
+                    self._device.copy_in(half.memory[place : place + len(run)], run[:, :key_bytes])
+                    place += len(run)
             else:
-                half.memory[place] = pager.pool.memory[pager.table.block_of[chunk], :key_bytes]
-            place += count
+                for chunk in group:
+                    half.memory[place] = pager.pool.memory[pager.table.block_of[chunk], :key_bytes]
+                    place += 1
         rows = half.all_keys
         return Staged(chunks, starts, Rows(rows.format, rows.codes[:place], rows.scales[:place]))
-
-    def _run_on_host(self, chunks: list[int]) -> np.ndarray:
-        """As many of the first chunks as lie one after another there: uint8 [N, block bytes]."""
-        host, count = self._pager.host, 1
-        while count < len(chunks) and chunks[count] == chunks[0] + count and chunks[count] in host.held:
-            count += 1
-        return host.run_from(chunks[0])[:count]

@@ -9,11 +9,11 @@ from numbers import Real
 
 import numpy as np
 
-from refimpl.errors import KVFlashError, token_ids
 from refimpl.models.model import Model
-from refimpl.policies.importance import checked_drafter, chunk_importance
-from refimpl.policies.reader import QUERIES, Reader
+from refimpl.policies.drafter.importance import checked_drafter, chunk_importance
+from refimpl.policies.drafter.reader import QUERIES, Reader
 from refimpl.sequence import settings_for
+from refimpl.support.errors import KVFlashError, token_ids
 
 PIECE = 32  # tokens that are kept or dropped together
 FIRST, LAST = 8, 24  # pieces that are kept whatever their score: the instructions and the question

@@ -1,36 +1,97 @@
-"""A policy that its author keeps in a file of their own, named as "file.py:Class"."""
+"""A policy that its author keeps in a file of their own, named as "file.py:Class" or "file.py:Class(window=4)"."""
 
-import importlib.util
+import ast
+import importlib
+import re
 import sys
 import traceback
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
-from refimpl.errors import KVFlashError
+from refimpl.support.errors import KVFlashError
+
+_imported: set[str] = set()  # the neighbours that policy files have brought into `sys.modules`
+
+
+def parts_of(name: str) -> tuple[Path, str, str]:
+    """The file, the class, and the arguments with their brackets."""
+    if not (match := re.fullmatch(r"(.+?\.py):(\w+)(\(.*\))?", name, re.DOTALL)):
+        raise KVFlashError(f"a policy in a file is named as file.py:Class or file.py:Class(name=value), not {name!r}")
+    if not (path := Path(match[1]).expanduser()).is_file():
+        raise KVFlashError(f"there is no policy file {match[1]}")
+    return path, match[2], match[3] or "()"
+
+
+def neighbours_of(path: Path) -> dict[str, list[Path]]:
+    """The modules and packages beside a file that it imports, directly or through each other, with their files."""
+    folder, found, unread = path.resolve().parent, dict[str, list[Path]](), [path]
+    while unread:
+        try:
+            nodes = list(ast.walk(ast.parse(unread.pop().read_bytes())))
+        except (SyntaxError, ValueError):
+            continue  # importing it will say so
+        names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
+        for name in {name.partition(".")[0] for name in names} - {"refimpl", "cuda_kernels", *found}:
+            if files := [*folder.glob(f"{name}.py"), *sorted(folder.glob(f"{name}/**/*.py"))]:
+                found[name] = files
+                unread += files
+    return found
 
 
 def policy_from_file(name: str) -> object:
-    """Run the file, as `import` would, and call the class with no arguments."""
-    file, _, class_name = name.rpartition(":")
-    path = Path(file).expanduser()
-    spec = importlib.util.spec_from_file_location(f"kvflash_policy_{path.stem}", path)
-    if spec is None or spec.loader is None or not class_name:
-        raise KVFlashError(f"a policy in a file is named as file.py:Class, not {name!r}")
-    if not path.is_file():
-        raise KVFlashError(f"there is no policy file {file}")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # dataclasses look for it there
+    """Run the file afresh, and the neighbours that it imports, and then call the class."""
+    path, class_name, brackets = parts_of(name)
+    (arguments, options), file = _literal_arguments(brackets), str(path)
+    _forget_neighbours(path)
+    module = sys.modules[f"kvflash_policy_{path.stem}"] = ModuleType(f"kvflash_policy_{path.stem}")  # for dataclasses
+    module.__file__, caching, sys.dont_write_bytecode = file, sys.dont_write_bytecode, True  # a .pyc can miss an edit
     try:
-        spec.loader.exec_module(module)
+        exec(compile(path.read_bytes(), file, "exec"), vars(module))
     except Exception as error:
-        raise KVFlashError(f"the policy file {file} raised {described(error, spec.origin)}") from error
+        raise KVFlashError(f"the policy file {file} raised {described(error, file)}") from error
+    finally:
+        sys.dont_write_bytecode = caching
 
     kind = getattr(module, class_name, None)
     if not isinstance(kind, type):
-        own = [key for key, value in vars(module).items() if isinstance(value, type) and value.__module__ == spec.name]
+        own = [
+            key
+            for key, value in vars(module).items()
+            if isinstance(value, type) and value.__module__ == module.__name__
+        ]
         raise KVFlashError(f"{file} has no class {class_name}; it defines {', '.join(own) or 'none'}")
     try:
-        return kind()
+        return kind(*arguments, **options)
     except Exception as error:
-        raise KVFlashError(f"{class_name}() raised {described(error, spec.origin)}") from error
+        raise KVFlashError(f"{class_name}{brackets} raised {described(error, file)}") from error
+
+
+def _literal_arguments(brackets: str) -> tuple[list[Any], dict[str, Any]]:
+    """Only literals: nothing in the brackets is run."""
+    try:
+        call = ast.parse(f"policy{brackets}", mode="eval").body
+        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):
+            raise ValueError("more than one call")
+        options = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+        return [ast.literal_eval(argument) for argument in call.args], options
+    except (SyntaxError, ValueError, TypeError) as error:
+        raise KVFlashError(
+            f"a policy's arguments must be literals, as in (window=4, by='max'), not {brackets}"
+        ) from error
+
+
+def _forget_neighbours(path: Path) -> None:
+    """So that they are imported from this file's folder, as they are now."""
+    if not (names := neighbours_of(path).keys()):
+        return
+    _imported.update(names - sys.modules.keys())
+    for module in [module for module in sys.modules if module.partition(".")[0] in names & _imported]:
+        del sys.modules[module]
+    folder = str(path.resolve().parent)
+    sys.path[:] = [folder, *(other for other in sys.path if other != folder)]
+    importlib.invalidate_caches()
 
 
 def described(error: Exception, file: str | None) -> str:

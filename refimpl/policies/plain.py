@@ -2,16 +2,16 @@
 
 import numpy as np
 
+from refimpl.cache_spec import Paged
 from refimpl.device import Device
-from refimpl.layout import Paged
-from refimpl.ops.formats import FORMATS
+from refimpl.ops.formats.kv import FORMATS
 from refimpl.ops.types import Array, Rows
 
 
 def decoded(device: Device, keys: Rows) -> Array:
-    """The stored keys of N chunks as float32, with the Hadamard transform undone -> [N * C, G, D]."""
+    """The stored keys of N chunks as float32, with their format's rotation undone -> [N * C, G, D]."""
     k = device.ops.get_rows(keys, device.upload(np.arange(len(keys.codes), dtype=np.int32)))
-    return device.ops.hadamard(k) if FORMATS[keys.format].quantised else k
+    return device.ops.rotate(k, FORMATS[keys.format].key_rotation, inverse=True)
 
 
 def without_rope(device: Device, paged: Paged, x: Array, positions: np.ndarray) -> Array:

@@ -1,17 +1,21 @@
 """What a policy is, and what it gets to look at."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from refimpl.errors import KVFlashError
-from refimpl.models.tokenizer import Tokenizer
+from refimpl.checkpoints.tokenizer import Tokenizer
+from refimpl.device import CpuDevice
+from refimpl.ops.rotation import rotate
+from refimpl.ops.rows import get_rows
 from refimpl.ops.types import Array
+from refimpl.paging.pager_state import chunk_bytes
+from refimpl.paging.pool import Pool
 from refimpl.paging.staging import Staged
 from refimpl.policies.plain import decoded, positions_in, without_rope
 from refimpl.sequence import Sequence
+from refimpl.support.errors import KVFlashError
 
 
 class Evidence:
@@ -22,11 +26,13 @@ class Evidence:
         self.model, self.settings = sequence.model, sequence.settings
         self.vocab_size = sequence.model.vocab_size
         self.device = sequence.device
-        self.ops: Any = sequence.device.ops
+        self.ops = sequence.device.ops
         self.paged = sequence.cache.paged  # the paged layers' heads and RoPE frequencies
 
         self.chunks = sequence.table.chunks  # how many scores are wanted
         self.candidates = sequence.table.unprotected()  # the chunks whose scores count; all are complete
+        # Of the chunks that the last reselect kept:
+        self.last_scores = {c: score for c, score in sequence.table.scores.items() if c in sequence.table.block_of}
         self.upcoming = upcoming  # in a lookahead, the tokens that are about to be fed
         self.queries = queries  # the latest, after RoPE, on the device: [L, W, H, D]
 
@@ -50,19 +56,25 @@ class Evidence:
 
     def plain_keys(self, chunks: list[int], rope: bool = True) -> np.ndarray:
         """The keys of complete chunks, on the host: float32 [L, N, C, G, D]. `rope=False` undoes RoPE."""
-        chunks, chunk, heads = [int(number) for number in chunks], self.settings.chunk, self.paged.heads
-        complete = range(len(self.tokens) // chunk)
-        if wrong := [number for number in chunks if number not in complete]:
-            raise KVFlashError(f"a policy asked for the keys of chunk {wrong[0]}, and {len(complete)} are complete")
-        layers = len(self.queries)
-        keys, done = np.empty((len(chunks), chunk, layers, heads.kv_heads, heads.size), np.float32), 0
+        chunks = self._complete(chunks)
+        keys, done = self._empty_rows(len(chunks)), 0
         for batch, _, stored in self.stored_keys(chunks):
             k = decoded(self.device, stored)
             if not rope:
-                k = without_rope(self.device, self.paged, k, positions_in(batch, chunk))
+                k = without_rope(self.device, self.paged, k, positions_in(batch, self.settings.chunk))
             self.device.download(k, keys[done : done + len(batch)].reshape(k.shape))
             done += len(batch)
         return np.moveaxis(keys, 2, 0)
+
+    def plain_values(self, chunks: list[int]) -> np.ndarray:
+        """The values of complete chunks, on the host: float32 [L, N, C, G, D]."""
+        chunks, pager = self._complete(chunks), self._sequence.pager
+        values = self._empty_rows(len(chunks))
+        block = Pool(CpuDevice(), 1, len(self.queries), self.paged.heads, self.settings.chunk, self.settings.format)
+        for row, chunk in zip(values, chunks, strict=True):
+            block.memory[0] = chunk_bytes(pager, chunk)
+            row[:] = np.stack([get_rows(layer, np.zeros(1, np.int32)) for layer in block.values], axis=1)
+        return np.moveaxis(rotate(values, self.settings.format.value_rotation, inverse=True), 2, 0)
 
     def plain_queries(self, rope: bool = True) -> np.ndarray:
         """The latest queries, on the host: float32 [L, W, H, D]. `rope=False` undoes RoPE."""
@@ -77,9 +89,36 @@ class Evidence:
         scores[self.candidates] = candidate_scores
         return scores
 
+    def keeping_last_turn(self, scores: np.ndarray) -> np.ndarray:
+        """Scores [N], changed so that in a lookahead half of the free blocks keep the last reselect's best chunks.
+
+        A follow-up such as "And why?" does not name what it is about. So the old best is raised to just below the new
+        best, the old second to just below the new second, and so on.
+        """
+        if not self.upcoming:
+            return scores
+        places = (self.settings.blocks - (self.chunks - len(self.candidates))) // 2
+        known = [chunk for chunk in self.candidates if not np.isnan(self.last_scores.get(chunk, np.nan))]
+        old_best = sorted(known, key=self.last_scores.__getitem__, reverse=True)[:places]
+        new_best = -np.sort(-scores[self.candidates])[: len(old_best)]
+        raised = scores.copy()
+        raised[old_best] = np.fmax(scores[old_best], np.nextafter(new_best, -np.inf))
+        return raised
+
+    def _complete(self, chunks: list[int]) -> list[int]:
+        chunks, complete = [int(number) for number in chunks], range(len(self.tokens) // self.settings.chunk)
+        if wrong := [number for number in chunks if number not in complete]:
+            raise KVFlashError(f"a policy asked for the rows of chunk {wrong[0]}, and {len(complete)} are complete")
+        return chunks
+
+    def _empty_rows(self, chunks: int) -> np.ndarray:
+        """[N, C, L, G, D]."""
+        heads = self.paged.heads
+        return np.empty((chunks, self.settings.chunk, len(self.queries), heads.kv_heads, heads.size), np.float32)
+
 
 class Policy:
-    """Only `scores` has to be written."""
+    """A judge of which chunks are worth a place in the pool. Only `scores` has to be written."""
 
     scoring = True  # False promises that `scores` gives None, which saves the lookahead's probe
 

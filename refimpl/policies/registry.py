@@ -1,24 +1,27 @@
 """From what the caller wrote for `policy` to a policy that can be relied on."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from refimpl.errors import KVFlashError, whole_number
 from refimpl.models.model import Model
-from refimpl.policies.drafter import Drafter
+from refimpl.policies.drafter.policy import Drafter
 from refimpl.policies.from_file import described, policy_from_file
 from refimpl.policies.lru import Lru
 from refimpl.policies.policy import Evidence, Policy
 from refimpl.policies.qk import QK
 from refimpl.policies.scan import Scan
+from refimpl.support.errors import KVFlashError, whole_number
 
 BUILT_IN: dict[str, type[Policy]] = {"lru": Lru, "qk": QK, "drafter": Drafter, "scan": Scan}
+_last_served: WeakValueDictionary[int, "CheckedPolicy"] = WeakValueDictionary()  # by the id of a policy object
 
 
 def make_policy(policy: object, drafter: Model | Callable[[], Model] | None = None) -> "CheckedPolicy":
-    """`policy` is a built-in one's name, "file.py:Class", or an object with a `scores` method."""
+    """`policy` is a built-in one's name, "file.py:Class(arguments)", or an object with a `scores` method."""
     if policy == "drafter":
         if drafter is None:
             raise KVFlashError("the drafter policy needs a drafter, a small model; give one (drafter= or --drafter)")
@@ -41,10 +44,11 @@ def _named(name: str) -> object:
 
 
 class CheckedPolicy(Policy):
-    """Any object with `scores`. What it lacks comes from `Policy`, and what it gets wrong becomes a clear error."""
+    """A guard around any object with `scores`. What it lacks comes from `Policy`, and a fault gets a clear error."""
 
     def __init__(self, inner: Any) -> None:
         self.inner = inner
+        self._set_aside: dict[str, np.ndarray] | None = None  # its state, while it serves another context
         self.name = next((name for name, kind in BUILT_IN.items() if type(inner) is kind), type(inner).__name__)
         self.scoring = bool(getattr(inner, "scoring", True))
 
@@ -82,6 +86,18 @@ class CheckedPolicy(Policy):
         self._call("restore", state)
 
     def _call(self, name: str, *arguments: object) -> Any:
+        """One object may serve several contexts. They take turns, and each gets its own state back."""
+        if (other := _last_served.get(id(self.inner))) is not self:
+            if other is not None:
+                other._set_aside = {key: copy.copy(value) for key, value in other.state().items()}
+            _last_served.pop(id(self.inner), None)
+            if self._set_aside is not None:
+                self._guarded("reset")
+                self._guarded("restore", self._set_aside)
+            _last_served[id(self.inner)], self._set_aside = self, None
+        return self._guarded(name, *arguments)
+
+    def _guarded(self, name: str, *arguments: object) -> Any:
         method: Callable[..., Any] = getattr(self.inner, name, None) or getattr(super(), name)
         try:
             return method(*arguments)

@@ -9,6 +9,20 @@ from refimpl.policies.policy import Evidence, Policy
 DISTANCE = 2048  # positions from each chunk's start to the queries
 SHARPNESS = 8  # the power that lets a few sharp retrieval heads outvote the many diffuse ones
 RUN_ON = 0.9  # an answer often runs into the next chunk, which therefore inherits this much
+FADING = 0.8  # for each phrase that follows: the further back, the likelier that it is document and not question
+TINY = np.finfo(np.float64).tiny
+
+
+def best_phrase(votes: np.ndarray) -> np.ndarray:
+    """Each phrase's votes [P, N], the latest phrase first -> each chunk's [N]. A lone phrase's are left as they are.
+
+    Of a long question and its instructions, one phrase says what is wanted. Averaging would drown it, as some chunks
+    draw a little attention from every phrase. So a vote counts by how much it stands out among that chunk's votes.
+    """
+    votes = votes * (votes / np.maximum(votes.sum(axis=0), TINY)) ** 2
+    totals = np.maximum(votes.sum(axis=1), TINY)
+    weights = np.sqrt(totals[0] / totals) * FADING ** np.arange(len(votes))  # half way to an equal say for each
+    return (votes * weights[:, None]).max(axis=0)
 
 
 class Scan(Policy):
@@ -19,28 +33,35 @@ class Scan(Policy):
         return length // 1024  # a scan reads every key, so its cost per token stays flat only if it gets rarer
 
     def scores(self, evidence: Evidence) -> np.ndarray:
-        """Two passes, since a chunk's share of the attention is known only once every chunk has been seen."""
-        device, votes = evidence.device, np.zeros(evidence.chunks)
-        log_mass, log_totals = self._attend(evidence)
+        """The queries are scanned a phrase at a time, so the scratch is the same for a question of any length."""
+        count, size = evidence.queries.shape[1], evidence.settings.recent
+        phrases = [slice(max(stop - size, 0), stop) for stop in range(count, 0, -size)]
+        by_phrase = [self._votes(evidence, part) * ((part.stop - part.start) / min(size, count)) for part in phrases]
+        votes = np.zeros(evidence.chunks)
+        votes[evidence.candidates] = best_phrase(np.array(by_phrase))
+        return evidence.keeping_last_turn(np.maximum(votes, RUN_ON * np.concatenate([[0], votes[:-1]])))
+
+    def _votes(self, evidence: Evidence, part: slice) -> np.ndarray:
+        """Two passes, since a chunk's share of the attention is known only once every chunk has been seen -> [N]."""
+        device, (log_mass, log_totals) = evidence.device, self._attend(evidence, part)
         log_votes = [
             device.download(evidence.ops.scan_votes(piece, log_totals, SHARPNESS))
             for piece in in_pieces(device, log_mass)
         ]
-        votes[evidence.candidates] = np.exp(np.concatenate(log_votes), dtype=np.float64)
-        return np.maximum(votes, RUN_ON * np.concatenate([[0], votes[:-1]]))
+        return np.exp(np.concatenate(log_votes), dtype=np.float64)
 
-    def _attend(self, evidence: Evidence) -> tuple[np.ndarray, Array]:
+    def _attend(self, evidence: Evidence, part: slice) -> tuple[np.ndarray, Array]:
         """The log of the attention that each query head would pay to each candidate [N, W, L * H], and to all.
 
         Only the distance between a query and a key matters to RoPE. So the queries are turned to position
         DISTANCE once, and `scan_chunks` turns each chunk back to position 0.
         """
-        device, ops, (layers, recent, heads, size) = evidence.device, evidence.ops, evidence.queries.shape
+        device, ops, (layers, recent, heads, size) = evidence.device, evidence.ops, evidence.queries[:, part].shape
         frequencies = device.upload(np.array(evidence.paged.frequencies, np.float32))
-        q = evidence.queries.swapaxes(0, 1).reshape(recent, layers * heads, size)  # side by side, as the keys are
-        q = ops.rope(q, device.upload(DISTANCE - evidence.query_positions), frequencies)
+        q = evidence.queries[:, part].swapaxes(0, 1).reshape(recent, layers * heads, size)  # as the keys lie
+        q = ops.rope(q, device.upload(DISTANCE - evidence.query_positions[part]), frequencies)
 
-        self._scratch = with_room(self._scratch, evidence, (evidence.settings.lookahead, layers * heads))
+        self._scratch = with_room(self._scratch, evidence, (evidence.settings.recent, layers * heads))
         log_mass = np.ndarray((len(evidence.candidates), recent, layers * heads), np.float32, self._scratch)
         log_totals, done = device.upload(np.full(log_mass.shape[1:], -np.inf, np.float32)), 0
         for chunks, starts, keys in evidence.stored_keys(evidence.candidates):

@@ -11,21 +11,23 @@ from checkpoint_tools import (
     TOLERANCE,
     VARIANTS,
     copy_of,
+    edit_tensors,
     expected,
     failure_of,
     needs_published,
     published_copy,
 )
+from gguf_tools import golden
 
 from refimpl import load_model
 from refimpl.bench.facts import story
 from refimpl.bench.parity import compare, trace_kvflash, trace_transformers
+from refimpl.cache.model_cache import paged_layers
+from refimpl.checkpoints.config import read_config
+from refimpl.checkpoints.tokenizer_files import read_tokenizer
 from refimpl.cli.main import main
-from refimpl.models.config import read_config
 from refimpl.models.gemma4 import plan_attention
 from refimpl.models.load import survey_model
-from refimpl.models.tokenizer import Tokenizer
-from refimpl.paging.cache import paged_layers
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROPE_WITH_GAPS = {  # for a top-level partial_rotary_factor to fill
@@ -81,6 +83,7 @@ def test_a_text_model_built_from_its_config_and_saved(variant, original_format, 
         ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}}),
         ("qwen3_5", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 3000.0}}),
         ("laguna", {"gating": True}),
+        ("gemma3", {"rope_scaling": None, "final_logit_softcapping": None, "sliding_window_pattern": 4}),
         ("laguna_per_element", {"rope_parameters": ROPE_WITH_GAPS}),
     ],
 )
@@ -91,12 +94,43 @@ def test_a_longer_text(variant, change, transformers, tmp_path):
 
 
 @pytest.mark.slow
+def test_mistral(transformers, tmp_path):
+    folder = copy_of("llama", tmp_path, model_type="mistral", attention_bias=False, mlp_bias=False, sliding_window=None)
+    edit_tensors(folder, lambda tensors: {name: x for name, x in tensors.items() if not name.endswith("bias")})
+    ids = expected("llama")[0]
+    assert compare(trace_kvflash(load_model(folder), ids), trace_transformers(folder, ids), TOLERANCE).failure is None
+
+
+@pytest.mark.slow
+def test_gemma3_with_a_vision_tower_as_transformers_saves_it(transformers, tmp_path):
+    text = transformers.AutoModelForCausalLM.from_pretrained(FIXTURES / "gemma3", dtype="float32")
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    whole = transformers.Gemma3ForConditionalGeneration(
+        transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision)
+    )
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    for original_format in (True, False):
+        whole.save_pretrained(tmp_path / str(original_format), save_original_format=original_format)
+        assert failure_of(load_model(tmp_path / str(original_format)), "gemma3") is None
+
+
+@pytest.mark.slow
 def test_the_parity_command_passes_and_fails(transformers, monkeypatch, capsys):
     command = ["bench", "parity", str(FIXTURES / "laguna")]
     assert main(command) == 0
     monkeypatch.setattr("refimpl.models.laguna.MixtureOfExperts.__call__", lambda self, x: self.shared(x))
     assert main(command) == 1
     assert "the first layer that differs is layer 1," in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_parity_command_on_a_gguf_file(transformers, kvflash):
+    """transformers reads the file with code of its own."""
+    pytest.importorskip("accelerate")
+    status, out, err = kvflash("bench", "parity", golden("llama_quant"))
+    assert status == 0 and "passed" in out, err
+    status, _, err = kvflash("bench", "parity", golden("qwen2_split"))
+    assert status == 2 and "cannot read a split file" in err
 
 
 @pytest.mark.slow
@@ -127,7 +161,7 @@ def test_published_rope_frequencies(name, transformers, tmp_path):
 def test_published_chat_templates(name, transformers, tmp_path):
     folder = copy_of("qwen3", tmp_path)
     shutil.copyfile(PUBLISHED / name / "chat_template.jinja", folder / "chat_template.jinja")
-    ours, theirs = Tokenizer(folder), transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    ours, theirs = read_tokenizer(folder), transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     for messages in CONVERSATIONS:
         for prompt in (True, False):
             for variables in ({}, {"enable_thinking": True}, {"enable_thinking": False}):

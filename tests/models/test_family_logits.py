@@ -19,7 +19,8 @@ from checkpoint_tools import (
 
 from refimpl import Context, load_model
 from refimpl.bench.parity import compare
-from refimpl.layout import Shared
+from refimpl.cache_spec import Shared
+from refimpl.checkpoints.weights import Holding
 from refimpl.models.load import survey_model
 
 
@@ -117,7 +118,7 @@ def test_experts_of_mixed_types_reach_the_device_in_one(tmp_path):
     name = "model.layers.1.mlp.experts.3.up_proj.weight"
     edit_tensors(folder := copy_of("laguna", tmp_path), lambda old: old | {name: old[name].astype(np.float32)})
     model = load_model(folder, widen=False)
-    assert {matrix.itemsize for matrix in model.layers[1].mlp.experts.up_proj} == {4}
+    assert {matrix.itemsize for matrix in model.layers[1].mlp.experts.store.up_proj} == {4}
     assert failure_of(model, "laguna") is None
 
 
@@ -177,7 +178,7 @@ def test_large_weights_stay_in_the_file(variant, widen, sizes, tmp_path):
 
 
 def test_weights_are_widened_only_if_that_takes_half_of_memory_at_most(monkeypatch):
-    widened = survey_model(FIXTURES / "llama")[1].loaded_bytes(widen=True)
+    widened = survey_model(FIXTURES / "llama")[1].loaded_bytes(Holding(widen_floats=True))
     for memory, itemsize in [(2 * widened, 4), (2 * widened - 2, 2)]:
         monkeypatch.setattr("refimpl.models.load.total_host_memory", lambda memory=memory: memory)
         assert load_model(FIXTURES / "llama").embedding.itemsize == itemsize

@@ -5,8 +5,8 @@ import pytest
 from checkpoint_tools import FIXTURES, TOLERANCE, VARIANTS, expected
 
 from refimpl import load_model, ops
+from refimpl.cache.model_cache import ModelCache
 from refimpl.device import CpuDevice
-from refimpl.paging.cache import ModelCache
 from refimpl.sequence import settings_for
 
 
@@ -17,7 +17,7 @@ class Opaque:
 
     def __init__(self, values):
         assert values.dtype != np.float64
-        self.values, self.shape = values, values.shape
+        self.values, self.shape, self.dtype = values, values.shape, values.dtype
 
     def __array__(self, *args, **kwargs):
         raise TypeError("a device array was read on the host")
@@ -75,7 +75,7 @@ class OpaqueDevice(CpuDevice):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_forward_neither_reads_nor_uploads(variant, monkeypatch):
-    monkeypatch.setattr("refimpl.models.load.open_device", lambda name: OpaqueDevice())
+    monkeypatch.setattr("refimpl.models.load.open_device", lambda *_: OpaqueDevice())
     model = load_model(FIXTURES / variant)
     monkeypatch.setattr(OpaqueDevice, "upload", None)
     ids, theirs = expected(variant)

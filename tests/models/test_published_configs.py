@@ -9,9 +9,9 @@ import tokenizers
 from checkpoint_tools import needs_published, published_copy, published_tensors, write_hollow_weights
 
 from refimpl import Context, load_model
+from refimpl.checkpoints.safetensors_files import SafetensorsFiles
 from refimpl.cli.main import main
 from refimpl.device import CpuDevice
-from refimpl.models.checkpoint import Checkpoint
 
 pytestmark = needs_published
 
@@ -39,15 +39,16 @@ def hollow_copy(name, tmp_path):
 
 @pytest.mark.parametrize("name", SIZES)
 def test_the_loader_asks_for_exactly_the_text_tensors(name, tmp_path, monkeypatch):
-    asked, read = {}, Checkpoint.tensor
+    asked, read = {}, SafetensorsFiles.tensor
 
     def spy(checkpoint, tensor, shape):
         asked[checkpoint._stored_name(tensor)] = list(shape)
         return read(checkpoint, tensor, shape)
 
-    monkeypatch.setattr(Checkpoint, "tensor", spy)
+    monkeypatch.setattr(SafetensorsFiles, "tensor", spy)
     load_model(hollow_copy(name, tmp_path), widen=False)
     tensors, unused = published_tensors(name)
+    unused -= {"lm_head.weight"}  # a tied head is compared with the embedding
     assert asked == {tensor: shape for tensor, (_, shape) in tensors.items() if tensor not in unused}
 
 
@@ -109,7 +110,7 @@ def test_random_weights_stay_finite_at_full_size(name, tmp_path, monkeypatch):
 
     monkeypatch.setattr(CpuDevice, "random", overlapping_rows)
     monkeypatch.setattr("refimpl.ops.linear", linear)
-    monkeypatch.setattr("refimpl.models.load.available_host_memory", lambda: 1 << 40)
+    monkeypatch.setattr("refimpl.models.fitting.available_host_memory", lambda: 1 << 40)
     model = load_model(published_copy(name, tmp_path), random_weights=True, widen=False)
     logits = Context(model, pool=None, kv="f16", max_ctx=64).feed([5, 6, 7])
     assert 0.1 < logits.std() < 10

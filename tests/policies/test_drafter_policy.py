@@ -4,13 +4,13 @@ import copy
 
 import numpy as np
 import pytest
-from checkpoints import tiny_model
 from hypothesis import given, settings
 from scripts import Feed, Generate, assert_same_bits, ledger, play, pools_and_scripts, random_ids
+from tiny_checkpoints import tiny_model
 
 from refimpl import Context, KVFlashError
 from refimpl.paging import staging
-from refimpl.policies.reader import thinning_back_from
+from refimpl.policies.drafter.reader import thinning_back_from
 
 POOL = {"pool": 28, "chunk": 4, "tail": 2, "tau": 5}
 
@@ -53,7 +53,7 @@ def test_scores_depend_on_the_text_alone(llama, small):
     direct.feed(ids, lookahead=True)
     for start, stop, detour in [(0, 41, 50), (41, 90, 3), (90, 91, 19), (91, 142, 9)]:
         winding.feed(ids[start:stop], lookahead=True)
-        mark = winding.sequence.mark()
+        mark = winding.mark()
         play(winding, [Feed(detour, 1, lookahead=True), Generate(7)])
         winding.rewind(mark)
     winding.feed(ids[142:], lookahead=True)
@@ -67,7 +67,7 @@ def test_the_drafter_reads_new_tokens_and_little_else(tmp_path):
     context.feed(random_ids(400), lookahead=True)
     assert sum(batches) == 400
 
-    mark = context.sequence.mark()
+    mark = context.mark()
     batches.clear()
     context.feed(random_ids(30, 1), lookahead=True)
     assert 30 <= sum(batches) <= 30 + again

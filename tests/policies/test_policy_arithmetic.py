@@ -5,15 +5,15 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from checkpoints import FAMILIES, on_cpu, tiny_model
+from oracles import as_stored
 from scripts import assert_close, random_ids
+from tiny_checkpoints import FAMILIES, on_cpu, tiny_model
 
-from refimpl import Context, ops
-from refimpl.layout import Paged
+from refimpl import Context
+from refimpl.cache.model_cache import ModelCache
+from refimpl.cache_spec import Paged
 from refimpl.models.llama import Attention
-from refimpl.ops.formats import FORMATS
 from refimpl.paging import staging
-from refimpl.paging.cache import ModelCache
 from refimpl.policies import host_rows
 from refimpl.policies.policy import Evidence
 from refimpl.policies.registry import make_policy
@@ -23,6 +23,7 @@ POOL = {"pool": 8 * CHUNK, "chunk": CHUNK, "tail": 3}  # a lookahead of 12 token
 LENGTH, WINDOW = 90, 12  # the head is half written
 CASES = [(family, "f32") for family in FAMILIES]
 CASES += [(family, kv) for family in ("llama", "gemma4_shared", "qwen3_5") for kv in ("f16", "q8_0", "q4_0")]
+CASES += [("qwen3_5-wide", "tq3_0")]
 
 
 class Tap:
@@ -30,15 +31,14 @@ class Tap:
 
     def __init__(self, monkeypatch, layout, kv):
         self.keys, self.queries = (defaultdict(lambda: defaultdict(dict)) for _ in range(2))
-        store, attend, stored = ModelCache.store, ModelCache.attend, FORMATS[kv]
-        turn = ops.hadamard if stored.quantised else np.asarray
+        store, attend = ModelCache.store, ModelCache.attend
 
         def note(notes, cache, layer, rows):
             notes[cache][layer] |= zip(cache.positions.tolist(), rows.astype(float), strict=True)
 
         def noting_store(cache, layer, k, v):
             if isinstance(layout[layer], Paged):
-                note(self.keys, cache, layer, turn(stored.decode(*stored.encode(turn(k)))))
+                note(self.keys, cache, layer, as_stored(k, kv, keys=True))
             store(cache, layer, k, v)
 
         def noting_attend(cache, layer, q):

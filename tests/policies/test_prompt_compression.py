@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from checkpoints import tiny_model
 from scripts import assert_close, random_ids
+from tiny_checkpoints import tiny_model
 
 from refimpl import KVFlashError
 from refimpl.policies import compression
 from refimpl.policies.compression import PIECE, choose_pieces, compress_prompt
-from refimpl.policies.importance import token_importance
+from refimpl.policies.drafter.importance import token_importance
 from refimpl.sequence import Sequence, settings_for
 
 

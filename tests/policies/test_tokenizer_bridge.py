@@ -6,14 +6,14 @@ import random
 import numpy as np
 import pytest
 import tokenizers
-from checkpoints import tiny_model
 from scripts import Generate, assert_same_bits, ledger, play
+from tiny_checkpoints import tiny_model
 from tokenizers import decoders, models, pre_tokenizers
 
 from refimpl import Context, KVFlashError
-from refimpl.models.tokenizer import Tokenizer
-from refimpl.policies.bridge import chunk_texts, translate
+from refimpl.checkpoints.tokenizer_files import read_tokenizer
 from refimpl.policies.compression import compress_prompt
+from refimpl.policies.drafter.bridge import chunk_texts, translate
 
 WORDS = ["the", "then", "cat", "🦜", "👩‍👩‍👧", "東京", "京都の猫", "naïve", "한국어"]
 TEXT = " ".join(random.Random(0).choices(WORDS, k=60))
@@ -37,7 +37,7 @@ def by_pieces(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pieces")
     tokenizer.save(str(folder / "tokenizer.json"))
     model = copy.copy(tiny_model("qwen3_5"))
-    model.tokenizer = Tokenizer(folder, bos=tokenizer.token_to_id("<s>"))
+    model.tokenizer = read_tokenizer(folder, bos=tokenizer.token_to_id("<s>"))
     return model
 
 

@@ -1,22 +1,17 @@
 """A DFlash drafter guesses a whole block in one pass, from what the target's layers made of the text."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from refimpl.decoding.proposers.proposer import Proposer, softmax
-from refimpl.errors import KVFlashError, token_ids
+from refimpl.cache.recent import Taps
+from refimpl.decoding.proposers.proposer import ContextView, Proposer, softmax
 from refimpl.models.dflash import DFlashDraft
-from refimpl.paging.recent import Taps
-
-if TYPE_CHECKING:
-    from refimpl.context import Context
+from refimpl.support.errors import KVFlashError, token_ids
 
 CONTEXT_CAP = 2048
 
 
 class DFlash(Proposer):
-    """It keeps nothing itself. The features are in a ring of the context's, so they are rewound and saved with it."""
+    """A DFlash drafter as a proposer. Its features are in a ring of the context's, and are rewound and saved there."""
 
     taps: Taps
 
@@ -24,22 +19,22 @@ class DFlash(Proposer):
         self.draft, self.max_guesses = draft, draft.block_size - 1
         self.taps = Taps(draft.target_layers, draft.target.width, context_cap)
 
-    def propose(self, context: "Context", seed: int, n: int) -> list[int]:
+    def propose(self, context: ContextView, seed: int, n: int) -> list[int]:
         return self._logits(context, seed, n).argmax(axis=-1).tolist()
 
-    def probabilities(self, context: "Context", seed: int, n: int) -> np.ndarray:
+    def probabilities(self, context: ContextView, seed: int, n: int) -> np.ndarray:
         return softmax(self._logits(context, seed, n))
 
-    def reset(self, context: "Context") -> None:
+    def reset(self, context: ContextView) -> None:
         if context.model is not self.draft.target or context.sequence.cache.taps != self.taps:
             raise KVFlashError(
                 "a DFlash proposer must be given as proposer= to a context of the model it was loaded for"
             )
 
-    def _logits(self, context: "Context", seed: int, n: int) -> np.ndarray:
+    def _logits(self, context: ContextView, root: int, n: int) -> np.ndarray:
         """[up to n, V]."""
         self.reset(context)
         context.sequence.next_logits()  # refuses an empty context, which has no features
-        (seed,) = token_ids([seed], context.model.vocab_size)
-        hidden = self.draft.forward(context.sequence.latest_features(), seed, len(context))
-        return context.model.device.download(self.draft.logits(hidden[1:]))[:n]  # row 0 is the seed's own
+        (root,) = token_ids([root], context.model.vocab_size)
+        hidden = self.draft.forward(context.sequence.latest_features(), root, len(context))
+        return context.model.device.download(self.draft.logits(hidden[1:]))[:n]  # row 0 is the root's own

@@ -6,10 +6,10 @@ from refimpl.decoding.proposers.dflash import CONTEXT_CAP, DFlash
 from refimpl.decoding.proposers.ngram import Ngram
 from refimpl.decoding.proposers.proposer import Proposer
 from refimpl.decoding.proposers.small_model import SmallModel
-from refimpl.errors import KVFlashError, whole_number
 from refimpl.models.dflash import is_dflash, load_dflash
 from refimpl.models.load import load_model
 from refimpl.models.model import Model, checked_model
+from refimpl.support.errors import KVFlashError, whole_number
 
 
 def load_proposer(source: str | os.PathLike[str] | Model, model: Model, *, context_cap: int = CONTEXT_CAP) -> Proposer:

@@ -3,54 +3,68 @@
 from collections.abc import Iterable
 from itertools import islice, takewhile
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from refimpl.errors import KVFlashError, whole_number
-from refimpl.paging.recent import Taps
-from refimpl.paging.tensor_file import Tensors
+from refimpl.cache.recent import NO_TAPS, Taps
+from refimpl.models.model import Model
+from refimpl.paging.settings import Settings
+from refimpl.sequence import Sequence
+from refimpl.support.errors import KVFlashError, whole_number
+from refimpl.support.tensor_file import Tensors
 
-if TYPE_CHECKING:
-    from refimpl.context import Context
+
+class ContextView(Protocol):
+    """What a proposer reads of the `Context` that it guesses for."""
+
+    model: Model
+    settings: Settings
+    sequence: Sequence
+
+    @property
+    def tokens(self) -> list[int]: ...
+
+    def __len__(self) -> int: ...
 
 
 class Proposer:
-    """Only `propose` has to be written. For trees, add `probabilities(context, seed, n)` -> [up to n, V].
+    """A source of guesses. Write `propose`, and for trees `probabilities(context, seed, n)` -> [up to n, V].
 
-    Every method is given the context, so one proposer can serve several.
+    `seed` is the root of the guesses: the token that has just been chosen. Every method is given the context, so one
+    proposer can serve several.
     """
 
     max_guesses = 15
-    taps: Taps | None = None  # the target's layer outputs that the context must keep for this proposer
+    taps: Taps = NO_TAPS  # the target's layer outputs that the context must keep for this proposer
 
-    def propose(self, context: "Context", seed: int, n: int) -> Iterable[int]:
+    def propose(self, context: ContextView, seed: int, n: int) -> Iterable[int]:
         """Up to n guesses at the tokens after `context.tokens + [seed]`."""
         raise NotImplementedError
 
-    def reset(self, context: "Context") -> None:
+    def reset(self, context: ContextView) -> None:
         """The context is new or has been emptied. Raise KVFlashError if this proposer cannot serve it."""
 
-    def state(self, context: "Context") -> Tensors:
+    def state(self, context: ContextView) -> Tensors:
         """What a snapshot must keep."""
         return {}
 
-    def restore(self, context: "Context", state: Tensors) -> None:
+    def restore(self, context: ContextView, state: Tensors) -> None:
         """Take back what `state` gave."""
 
 
 class CheckedProposer(Proposer):
-    """Any object with `propose`. What it lacks comes from `Proposer`."""
+    """A guard around any object with `propose`. What it lacks comes from `Proposer`."""
 
     def __init__(self, inner: Any) -> None:
         if isinstance(inner, type) or not callable(getattr(inner, "propose", None)):
             raise KVFlashError(f"a proposer comes from load_proposer, or is an object with propose(), not {inner!r}")
         self.inner, self.name = inner, type(inner).__name__
         self.max_guesses = whole_number("max_guesses", getattr(inner, "max_guesses", self.max_guesses), least=1)
-        self.taps = getattr(inner, "taps", None)
+        self.taps = getattr(inner, "taps", None) or NO_TAPS
         self.gives_probabilities = callable(getattr(inner, "probabilities", None))
 
-    def propose(self, context: "Context", seed: int, n: int) -> list[int]:
+    def propose(self, context: ContextView, seed: int, n: int) -> list[int]:
         """A guess that is no token is just a wrong guess, so the chain ends before it."""
 
         def is_token(guess: Any) -> bool:
@@ -61,7 +75,7 @@ class CheckedProposer(Proposer):
 
         return self._call("propose", context, seed, n, then=valid)
 
-    def probabilities(self, context: "Context", seed: int, n: int) -> np.ndarray:
+    def probabilities(self, context: ContextView, seed: int, n: int) -> np.ndarray:
         """[up to n, V], ending before the first row that is not all numbers."""
         rows = self._call("probabilities", context, seed, n, then=lambda rows: np.asarray(rows, np.float32)[:n])
         vocab_size = context.model.vocab_size
@@ -69,13 +83,13 @@ class CheckedProposer(Proposer):
             raise KVFlashError(f"proposer {self.name} gave probabilities of shape {rows.shape}, not (n, {vocab_size})")
         return np.array(list(takewhile(lambda row: np.isfinite(row).all(), rows))).reshape(-1, vocab_size)
 
-    def reset(self, context: "Context") -> None:
+    def reset(self, context: ContextView) -> None:
         self._call("reset", context)
 
-    def state(self, context: "Context") -> Tensors:
+    def state(self, context: ContextView) -> Tensors:
         return self._call("state", context, then=dict)
 
-    def restore(self, context: "Context", state: Tensors) -> None:
+    def restore(self, context: ContextView, state: Tensors) -> None:
         self._call("restore", context, state)
 
     def _call(self, name: str, *arguments: object, then: Any = lambda result: result) -> Any:

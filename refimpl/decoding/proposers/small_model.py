@@ -1,74 +1,78 @@
 """A smaller model with the same tokenizer guesses, from a pool of its own."""
 
-from typing import TYPE_CHECKING
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from refimpl.decoding.proposers.proposer import Proposer, softmax
-from refimpl.errors import KVFlashError
+from refimpl.decoding.proposers.bookmark import Bookmark
+from refimpl.decoding.proposers.proposer import ContextView, Proposer, softmax
 from refimpl.models.model import Model
-from refimpl.paging.tensor_file import Tensors
 from refimpl.sequence import Sequence
-
-if TYPE_CHECKING:
-    from refimpl.context import Context
+from refimpl.support.errors import KVFlashError
+from refimpl.support.tensor_file import Tensors
 
 
 class SmallModel(Proposer):
-    """Its pool has the target's settings, under `lru`. It reads each token once, and takes its own guesses back."""
+    """A second model as a proposer, in an `lru` pool like the target's. It takes its own guesses back."""
 
     max_guesses = 5  # each costs it a pass, and the later ones are seldom reached
 
     def __init__(self, model: Model, target: Model) -> None:
         self.model = model
         self._check_fits(target)
-        self._sequences: WeakKeyDictionary[Context, Sequence] = WeakKeyDictionary()
+        self._sequences: WeakKeyDictionary[ContextView, Sequence] = WeakKeyDictionary()
+        self._bookmarks: WeakKeyDictionary[ContextView, Bookmark] = WeakKeyDictionary()
 
-    def propose(self, context: "Context", seed: int, n: int) -> list[int]:
+    def propose(self, context: ContextView, seed: int, n: int) -> list[int]:
         return [int(logits.argmax()) for logits in self._greedy_logits(context, seed, n)]
 
-    def probabilities(self, context: "Context", seed: int, n: int) -> np.ndarray:
+    def probabilities(self, context: ContextView, seed: int, n: int) -> np.ndarray:
         """[n, V], each depth's along its own likeliest chain."""
         return softmax(np.array(self._greedy_logits(context, seed, n)))
 
-    def reset(self, context: "Context") -> None:
+    def reset(self, context: ContextView) -> None:
         self._sequence_of(context).reset()
 
-    def state(self, context: "Context") -> Tensors:
+    def state(self, context: ContextView) -> Tensors:
         return self._sequence_of(context).state() | {"fingerprint": self._fingerprint()}
 
-    def restore(self, context: "Context", state: Tensors) -> None:
+    def restore(self, context: ContextView, state: Tensors) -> None:
         if not np.array_equal(state["fingerprint"], self._fingerprint()):
             raise KVFlashError(f"it was saved with another proposer model than {self.model.name}")
         self._sequence_of(context).restore(state)
+        self._bookmarks.pop(context, None)
 
-    def _greedy_logits(self, context: "Context", seed: int, n: int) -> list[np.ndarray]:
-        sequence, text = self._sequence_of(context), [*context.tokens, seed]
-        if text[: len(sequence.tokens)] != sequence.tokens:  # the target has been rewound
+    def _greedy_logits(self, context: ContextView, root: int, n: int) -> list[np.ndarray]:
+        sequence, text, size = self._sequence_of(context), context.sequence.tokens, context.model.vocab_size
+        kept = self._bookmarks.setdefault(context, Bookmark()).unchanged(context.sequence, sequence.tokens)
+        # The two models may pad their vocabularies differently. No token has a padding id, so any other will do for it.
+        news = [id_ if id_ < self.model.vocab_size else 0 for id_ in [*text[kept:], root]]
+        if news[: len(sequence.tokens) - kept] != sequence.tokens[kept:]:  # the target has been rewound
             sequence.reset()
-        sequence.check_room(len(text))
-        for _ in sequence.feed(text[len(sequence.tokens) :]):
+            return self._greedy_logits(context, root, n)
+        sequence.check_room(len(text) + 1)
+        for _ in sequence.feed(news[len(sequence.tokens) - kept :]):
             pass
         rows = [sequence.device.download(sequence.logits)]
-        with sequence.tentatively():
-            for _ in range(min(n - 1, sequence.settings.lookahead, sequence.settings.max_ctx - len(text))):
-                sequence.run([int(rows[-1].argmax())], rows)
-        return rows[:n]
+        with sequence.tentatively(sequence.settings.recent):
+            for _ in range(min(n - 1, sequence.settings.recent, sequence.settings.max_ctx - len(sequence.tokens))):
+                sequence.run([int(rows[-1][:size].argmax())], rows)
+        return [np.pad(row[:size], (0, max(size - len(row), 0)), constant_values=-np.inf) for row in rows[:n]]
 
-    def _sequence_of(self, context: "Context") -> Sequence:
+    def _sequence_of(self, context: ContextView) -> Sequence:
         if context not in self._sequences:
             self._check_fits(context.model)
             if context.settings.max_ctx > self.model.max_ctx:
                 raise KVFlashError(
                     f"the proposer {self.model.name} reads at most {self.model.max_ctx:,} tokens; lower max_ctx to that"
                 )
-            self._sequences[context] = Sequence(self.model, context.settings)
+            self._sequences[context] = Sequence(self.model, replace(context.settings, exact=False))
         return self._sequences[context]
 
     def _check_fits(self, target: Model) -> None:
         own = self.model
-        if own.vocab_size != target.vocab_size:
+        if own.vocab_size != target.vocab_size and not (own.tokenizer and target.tokenizer):
             raise KVFlashError(
                 f"the proposer {own.name} has a vocabulary of {own.vocab_size:,} tokens and the target has "
                 f"{target.vocab_size:,}; use a model with the same tokenizer"

@@ -1,0 +1,1 @@
+"""Reading a model's files: its config, weights, tokenizer and chat template."""

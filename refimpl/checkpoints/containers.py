@@ -1,0 +1,12 @@
+"""Telling from a model's name which container it comes in."""
+
+from refimpl.checkpoints.checkpoint import Checkpoint
+from refimpl.checkpoints.folder import FolderCheckpoint
+from refimpl.checkpoints.gguf.checkpoint import GgufCheckpoint
+from refimpl.checkpoints.gguf.files import is_gguf
+from refimpl.support.errors import FilePath
+
+
+def open_checkpoint(source: FilePath, config_only: bool = False) -> Checkpoint:
+    """A folder, a Hugging Face id, a GGUF file or `owner/repo:QUANT`. `config_only` spares fetching a tokenizer."""
+    return GgufCheckpoint(source) if is_gguf(source) else FolderCheckpoint(source, config_only)

@@ -1,0 +1,48 @@
+"""A Hugging Face checkpoint: a folder with config.json, tokenizer.json and safetensors weights."""
+
+import logging
+from typing import Any
+
+from refimpl.checkpoints import hub
+from refimpl.checkpoints.checkpoint import Listing
+from refimpl.checkpoints.config import generation_settings, listed_ids, read_config, read_optional_json
+from refimpl.checkpoints.safetensors_files import SafetensorsFiles
+from refimpl.checkpoints.tokenizer import Tokenizer
+from refimpl.checkpoints.tokenizer_files import read_tokenizer
+from refimpl.support.errors import FilePath
+
+
+class FolderCheckpoint:
+    def __init__(self, source: FilePath, config_only: bool = False) -> None:
+        self.source, self.folder = source, hub.locate(source, config_only)
+        self.config = read_config(self.folder)
+
+    def tokenizer(self, needs_bos: bool) -> Tokenizer | None:
+        if not (self.folder / "tokenizer.json").is_file():
+            return None
+        return read_tokenizer(self.folder, self.config.count("bos_token_id", 2, least=0) if needs_bos else None)
+
+    def stop_ids(self, tokenizer: Tokenizer | None) -> frozenset[int]:
+        """Every end-of-text id that any of the files names: no single file has them all."""
+        named = [
+            self.config.get("eos_token_id"),
+            self._advice().get("eos_token_id"),
+            tokenizer and tokenizer.eos_id,
+        ]
+        return frozenset(id_ for ids in named for id_ in listed_ids(ids, "eos_token_id"))
+
+    def generation(self) -> dict[str, Any]:
+        return generation_settings(self._advice())
+
+    def listing(self) -> Listing:
+        """From config.json alone, as the weights may not be here."""
+        return Listing("f32" if self.config.get("dtype", self.config.get("torch_dtype")) == "float32" else "bf16")
+
+    def tensors(self) -> SafetensorsFiles:
+        if (self.folder / hub.ADAPTER).is_file():  # which may have been merged already, so it is no refusal
+            logging.getLogger("kvflash").warning("ignoring the adapter in %s; %s", self.source, hub.MERGE_IT)
+        hub.fetch_weights(self.source, self.folder)
+        return SafetensorsFiles(self.folder)
+
+    def _advice(self) -> dict[str, Any]:
+        return read_optional_json(self.folder / "generation_config.json")

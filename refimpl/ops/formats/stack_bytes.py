@@ -1,0 +1,27 @@
+"""A stack of experts as plain bytes, so that they can be moved one by one whatever their format."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from refimpl.ops.formats.weights import QuantisedMatrix
+from refimpl.ops.types import Array
+
+# A stack's parts, each uint8 [X, bytes], and a function that makes a stack from such parts.
+# The function must not keep the first stack alive.
+Apart: TypeAlias = tuple[list[Array], Callable[[Sequence[Array]], Array]]
+
+
+def array_apart(stack: Array) -> Apart:
+    """Of an array [X, out, in], on either device."""
+    dtype, matrix = stack.dtype, stack.shape[1:]
+    return [stack.reshape(len(stack), -1).view(np.uint8)], lambda parts: parts[0].view(dtype).reshape(-1, *matrix)
+
+
+def take_apart(stack: Sequence[np.ndarray] | np.ndarray | QuantisedMatrix) -> Apart:
+    """Of any stack that the CPU's `mix_experts` takes."""
+    if not isinstance(stack, QuantisedMatrix):
+        return array_apart(np.ascontiguousarray(stack))
+    (rows, as_blocks), format, matrix, exact = take_apart(stack.blocks), stack.format, stack.shape[1:], stack.exact
+    return rows, lambda parts: QuantisedMatrix(format, as_blocks(parts), (len(parts[0]), *matrix), exact)

@@ -1,0 +1,185 @@
+"""ggml's quantised weight formats, as GGUF files hold them. This is their definition; the kernels are twins.
+
+A row of weights is cut into *blocks* of 32 or 256. Each weight is a small integer *code*, times a scale, and in some
+formats plus an offset. Blocks of 256 (the K-quants) quantise the scales too: each group of 16 or 32 weights has a
+small integer scale, which the block's float16 `d` multiplies. In the IQ formats, a code is looked up in a table.
+
+Fields have ggml's names. Each function takes blocks [N] and returns their float32 weights [N, groups, group].
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from refimpl.ops.formats.weight_tables import IQ3_S_GRID, IQ3_XXS_GRID, IQ4_LEVELS
+
+Decode = Callable[[np.ndarray], np.ndarray]
+HALF = "<f2"
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """One of ggml's quantised types."""
+
+    name: str
+    ggml_type: int  # its number in a GGUF file
+    block_weights: int
+    layout: np.dtype  # a block's fields
+    decode: Decode
+
+    @property
+    def block_bytes(self) -> int:
+        return self.layout.itemsize
+
+    def row_bytes(self, weights: int) -> int:
+        return weights // self.block_weights * self.block_bytes
+
+    def dequantise(self, blocks: np.ndarray) -> np.ndarray:
+        """uint8 [..., row bytes] -> float32 [..., in]."""
+        weights = self.decode(np.ascontiguousarray(blocks).reshape(-1).view(self.layout))
+        return weights.reshape(*blocks.shape[:-1], blocks.shape[-1] // self.block_bytes * self.block_weights)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+WEIGHT_FORMATS: dict[str, WeightFormat] = {}
+
+
+def _format(ggml_type: int, weights: int, **fields: str | int) -> Callable[[Decode], Decode]:
+    """Enter a function in WEIGHT_FORMATS, under its own name. A field is a float16, or so many bytes."""
+    layout = np.dtype([(name, HALF, (1,)) if size == HALF else (name, "u1", (size,)) for name, size in fields.items()])
+
+    def enter(decode: Decode) -> Decode:
+        WEIGHT_FORMATS[decode.__name__] = WeightFormat(decode.__name__, ggml_type, weights, layout, decode)
+        return decode
+
+    return enter
+
+
+def unpack(packed: np.ndarray, bits: int, stripe: int) -> np.ndarray:
+    """uint8 [N, bytes] -> int8 [N, bytes * 8 / bits].
+
+    The first `stripe` numbers are the lowest bits of `stripe` bytes, the next ones the bits above them, and so on until
+    those bytes are used up. So one shift and one mask of a vector register give numbers that are neighbours.
+    """
+    count, size = packed.shape
+    stripes = packed.reshape(count, size // stripe, 1, stripe)
+    numbers = stripes >> np.arange(0, 8, bits, dtype=np.uint8)[:, None] & (1 << bits) - 1
+    return numbers.reshape(count, size * 8 // bits).view(np.int8)
+
+
+def _scaled(codes: np.ndarray, d: np.ndarray, scales: np.ndarray | None = None) -> np.ndarray:
+    """codes [N, weights] times d [N, 1], and times any scales [N, groups] -> float32 [N, groups, group]."""
+    steps = d.astype(np.float32) if scales is None else d.astype(np.float32) * scales
+    return steps[:, :, None] * codes.reshape(*steps.shape, codes.shape[1] // steps.shape[1])
+
+
+# Blocks of 32.
+
+
+@_format(2, 32, d=HALF, qs=16)
+def q4_0(block: np.ndarray) -> np.ndarray:
+    return _scaled(unpack(block["qs"], 4, 16) - 8, block["d"])
+
+
+@_format(3, 32, d=HALF, m=HALF, qs=16)
+def q4_1(block: np.ndarray) -> np.ndarray:
+    return _scaled(unpack(block["qs"], 4, 16), block["d"]) + block["m"][:, None]
+
+
+@_format(6, 32, d=HALF, qh=4, qs=16)
+def q5_0(block: np.ndarray) -> np.ndarray:
+    codes = unpack(block["qs"], 4, 16) | unpack(block["qh"], 1, 1) << 4
+    return _scaled(codes - 16, block["d"])
+
+
+@_format(7, 32, d=HALF, m=HALF, qh=4, qs=16)
+def q5_1(block: np.ndarray) -> np.ndarray:
+    codes = unpack(block["qs"], 4, 16) | unpack(block["qh"], 1, 1) << 4
+    return _scaled(codes, block["d"]) + block["m"][:, None]
+
+
+@_format(8, 32, d=HALF, qs=32)
+def q8_0(block: np.ndarray) -> np.ndarray:
+    return _scaled(block["qs"].view(np.int8), block["d"])
+
+
+# The K-quants.
+
+
+def _less_minimums(weights: np.ndarray, dmin: np.ndarray, minimums: np.ndarray) -> np.ndarray:
+    return weights - (dmin.astype(np.float32) * minimums)[:, :, None]
+
+
+def _scales_and_minimums(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """12 bytes -> 8 of each, of 6 bits. The last four borrow their top two bits from the bytes of the first four."""
+    scales, minimums, nibbles = np.split(packed, 3, axis=1)
+    return (
+        np.hstack([scales & 63, nibbles & 15 | scales >> 6 << 4]),
+        np.hstack([minimums & 63, nibbles >> 4 | minimums >> 6 << 4]),
+    )
+
+
+@_format(10, 256, scales=16, qs=64, d=HALF, dmin=HALF)
+def q2_k(block: np.ndarray) -> np.ndarray:
+    weights = _scaled(unpack(block["qs"], 2, 32), block["d"], block["scales"] & 15)
+    return _less_minimums(weights, block["dmin"], block["scales"] >> 4)
+
+
+@_format(11, 256, hmask=32, qs=64, scales=12, d=HALF)
+def q3_k(block: np.ndarray) -> np.ndarray:
+    codes = unpack(block["qs"], 2, 32) | unpack(block["hmask"], 1, 32) << 2
+    scales = unpack(block["scales"][:, :8], 4, 8) | unpack(block["scales"][:, 8:], 2, 4) << 4
+    return _scaled(codes - 4, block["d"], scales - 32)
+
+
+@_format(12, 256, d=HALF, dmin=HALF, scales=12, qs=128)
+def q4_k(block: np.ndarray) -> np.ndarray:
+    scales, minimums = _scales_and_minimums(block["scales"])
+    return _less_minimums(_scaled(unpack(block["qs"], 4, 32), block["d"], scales), block["dmin"], minimums)
+
+
+@_format(13, 256, d=HALF, dmin=HALF, scales=12, qh=32, qs=128)
+def q5_k(block: np.ndarray) -> np.ndarray:
+    codes = unpack(block["qs"], 4, 32) | unpack(block["qh"], 1, 32) << 4
+    scales, minimums = _scales_and_minimums(block["scales"])
+    return _less_minimums(_scaled(codes, block["d"], scales), block["dmin"], minimums)
+
+
+@_format(14, 256, ql=128, qh=64, scales=16, d=HALF)
+def q6_k(block: np.ndarray) -> np.ndarray:
+    codes = unpack(block["ql"], 4, 64) | unpack(block["qh"], 2, 32) << 4
+    return _scaled(codes - 32, block["d"], block["scales"].view(np.int8))
+
+
+# Codebooks.
+
+
+@_format(20, 32, d=HALF, qs=16)
+def iq4_nl(block: np.ndarray) -> np.ndarray:
+    return _scaled(IQ4_LEVELS[unpack(block["qs"], 4, 16)], block["d"])
+
+
+@_format(23, 256, d=HALF, scales_h=2, scales_l=4, qs=128)
+def iq4_xs(block: np.ndarray) -> np.ndarray:
+    scales = unpack(block["scales_l"], 4, 1) | unpack(block["scales_h"], 2, 1) << 4
+    return _scaled(IQ4_LEVELS[unpack(block["qs"], 4, 16)], block["d"], scales - 32)
+
+
+@_format(18, 256, d=HALF, qs=64, scales_and_signs=32)
+def iq3_xxs(block: np.ndarray) -> np.ndarray:
+    """Each 32 weights have 32 bits: 7 signs for each 8, of which an even number are negative, and then a scale."""
+    bits = unpack(block["scales_and_signs"], 1, 1).reshape(-1, 8, 32)
+    seven = bits[:, :, :28].reshape(-1, 32, 7)
+    negative = np.dstack([seven, np.bitwise_xor.reduce(seven, axis=2)]).reshape(-1, 256)
+    codes = IQ3_XXS_GRID[block["qs"]].reshape(-1, 256) * (1 - 2 * negative)
+    return _scaled(codes, block["d"], (block["scales_and_signs"][:, 3::4] >> 4) / np.float32(2) + np.float32(0.25))
+
+
+@_format(21, 256, d=HALF, qs=64, qh=8, signs=32, scales=4)
+def iq3_s(block: np.ndarray) -> np.ndarray:
+    points = block["qs"] | unpack(block["qh"], 1, 1).astype(np.int16) << 8
+    codes = IQ3_S_GRID[points].reshape(-1, 256) * (1 - 2 * unpack(block["signs"], 1, 1))
+    return _scaled(codes, block["d"], 2 * unpack(block["scales"], 4, 1) + 1)

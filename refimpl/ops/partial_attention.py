@@ -1,0 +1,35 @@
+"""Attention over keys that arrive a piece at a time, as in exact mode. This is FlashAttention's online softmax."""
+
+import numpy as np
+
+from refimpl.ops.attention import lined_up
+from refimpl.ops.types import Attended, BlockTable, Rows
+
+
+def attend_more(
+    so_far: Attended, q: np.ndarray, keys: Rows, values: Rows, table: BlockTable, positions: np.ndarray, scale: float
+) -> None:
+    """Take the table's chunks into `so_far`, in place. The other arguments are `attend`'s."""
+    join(so_far, attend_alone(q, *lined_up(keys, values, table, positions), scale))
+
+
+def join(so_far: Attended, part: Attended) -> None:
+    """Each side is weighted by its share of the softmax's denominator, so the parts can come in any order."""
+    log_mass = np.logaddexp(so_far.log_mass, part.log_mass)
+    old_share, new_share = (np.exp(side.log_mass - log_mass)[..., None] for side in (so_far, part))
+    so_far.mixed[:] = old_share * so_far.mixed + new_share * part.mixed
+    so_far.log_mass[:] = log_mass
+
+
+def attend_alone(q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray, scale: float) -> Attended:
+    """`masked_attention`, with its shapes, but keeping the denominator."""
+    tokens, heads, size = q.shape
+    grouped = (q * np.float32(scale)).swapaxes(0, 1).reshape(k.shape[1], -1, size)  # [G, H / G * T, D]
+    scores = grouped @ k.transpose(1, 2, 0)
+    if not mask.all():
+        np.copyto(scores.reshape(heads, tokens, -1), -np.inf, where=~mask)
+    top = scores.max(axis=-1, keepdims=True)
+    weights = np.exp(np.subtract(scores, top, out=scores), out=scores)
+    total = weights.sum(axis=-1, keepdims=True)
+    mixed, log_mass = weights @ v.swapaxes(0, 1) / total, top + np.log(total)
+    return Attended(mixed.reshape(heads, tokens, size).swapaxes(0, 1), log_mass.reshape(heads, tokens).T)

@@ -1,0 +1,112 @@
+"""A chat over one context, which reads only what each turn adds."""
+
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from refimpl.checkpoints.chat_template import Messages
+from refimpl.checkpoints.tokenizer import Tokenizer, shared_length
+from refimpl.context import Context
+from refimpl.serving.held_text import HeldText, Progress, Reading
+from refimpl.serving.prefix_cache import PrefixCache
+from refimpl.serving.reply import Reply
+from refimpl.support.errors import FilePath, KVFlashError
+
+
+def opening(tokenizer: Tokenizer, messages: Messages, document: str = "", **variables: Any) -> list[int]:
+    """The tokens that the next turn will start with, whatever the user goes on to ask."""
+    prompts = [tokenizer.encode_chat([*messages, user_turn(document, question)], **variables) for question in "a7"]
+    return prompts[0][: shared_length(*prompts)]
+
+
+def user_turn(document: str, question: str) -> dict[str, str]:
+    return {"role": "user", "content": "\n\n".join(part for part in (document.rstrip("\n"), question) if part)}
+
+
+class Conversation:
+    """A chat's messages, and a context that is made to hold the template's text for them.
+
+    Some templates rewrite an answer once it is history (they drop its reasoning, or trim it). Each turn
+    therefore leaves a mark just before its question, and a rewrite costs only what follows the mark.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        system: str | None = None,
+        document: str = "",
+        cache: PrefixCache | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> None:
+        """`variables` go to the template. A context that was saved from a conversation continues it, and `system` and
+        `document` do not apply.
+        """
+        if context.model.tokenizer is None:
+            raise KVFlashError(f"{context.model.name} has no tokenizer.json, so it cannot chat")
+        self.context, self.tokenizer = context, context.model.tokenizer
+        saved = context.notes.get("conversation")
+        if len(context) and not saved:
+            raise KVFlashError("this snapshot holds a text but no conversation; load it with Context.load")
+        saved = saved or {"messages": [{"role": "system", "content": system}] if system else [], "document": document}
+        self.messages: list[dict[str, Any]] = saved["messages"]
+        self._document: str = saved["document"]  # goes in front of the next question
+        self._variables: dict[str, Any] = saved.get("variables", {}) | (variables or {})
+        self._text = HeldText(context, self.tokenizer, cache, saved.get("spelling", []), most_marks=2)
+
+    def next_opening(self) -> list[int]:
+        """Less its last tokens, which could still merge with the first letters of the question."""
+        return opening(self.tokenizer, self.messages, self._document, **self._variables)[:-2]
+
+    def prepare(self, progress: Progress = None) -> Reading:
+        """Read all that is known of the next turn already: the document, or the last answer as history."""
+        system = opening(self.tokenizer, self.messages, **self._variables) if self._document else []
+        return self._text.read(self.next_opening(), 0, progress, shared=len(system) if self.messages else 0)
+
+    def prompt_for(self, question: str) -> list[int]:
+        self.tokenizer.check_length(question, self.context.settings.max_ctx)
+        return self.tokenizer.encode_chat([*self.messages, user_turn(self._document, question)], **self._variables)
+
+    def ask(self, question: str, progress: Progress = None) -> Reading:
+        """Read a question, with a lookahead. Call `answer` next; until then the question can be replaced."""
+        ids, known = self.prompt_for(question), self.next_opening()
+        self.context.sequence.check_room(len(ids))
+        settling = self._settle(known, progress)
+        asking = self._text.read(ids, max(len(ids) - len(known), 2), progress)
+        self._question = question
+        return Reading(*map(sum, zip(settling, asking, strict=True)))
+
+    def answer(self, stops: Sequence[str] = (), **sampling: Any) -> Generator[str, None, None]:
+        """The pieces of a `Reply`, which is then `reply`. However that ends, what was written is kept."""
+        self.reply = Reply(self.context, sampling, stops)
+        try:
+            yield from self.reply
+        finally:
+            ids = [token for token in self.reply.tokens if token not in self.context.model.stop_ids]
+            written = self.tokenizer.decode(ids, special=True)
+            if self.reply.stopped_at and self.reply.stopped_at in written:
+                written = written.rpartition(self.reply.stopped_at)[0]
+            message: dict[str, Any] = {"role": "assistant", "content": written}
+            if control_tokens := self.tokenizer.special_among(ids):  # Gemma's template finds its reasoning by them
+                message["control_tokens"] = control_tokens
+            self.messages += [user_turn(self._document, self._question), message]
+            self._document = ""
+
+    def pin(self, start: int, stop: int) -> None:
+        self._settle(self.next_opening())
+        self.context.pin(start, stop)
+
+    def save(self, path: FilePath) -> None:
+        self._settle(self.next_opening())
+        state = {"messages": self.messages, "document": self._document, "variables": self._variables}
+        self.context.notes["conversation"] = state | {"spelling": self._text.ids}
+        self.context.save(path)
+
+    def _settle(self, known: list[int], progress: Progress = None) -> Reading:
+        """Make the template's rewrite of the last turn, and forget the marks, as a snapshot holds none.
+
+        Whatever follows a turn does this first. So it is done in the same way whether or not there is a save.
+        """
+        reading = Reading(0, 0, 0)
+        if len(known) <= self.context.settings.max_ctx and self._text.covered(known) is None:
+            reading = self._text.read(known, 0, progress)
+        self._text.marks = []
+        return reading

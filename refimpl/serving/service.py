@@ -1,0 +1,177 @@
+"""Answering one request after another over one model. It knows nothing of HTTP, or of any API's field names."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from refimpl.checkpoints.tokenizer import shared_length
+from refimpl.context import Context
+from refimpl.serving.engine import Engine
+from refimpl.serving.reply import Reply
+from refimpl.serving.sessions import Sessions
+from refimpl.serving.tool_calls import ToolCall
+from refimpl.support.errors import KVFlashError, token_ids
+
+
+class TooLong(KVFlashError):
+    """A prompt that leaves no room for an answer within max_ctx."""
+
+
+class Prompt(NamedTuple):
+    """A request's tokens, and where its parts end."""
+
+    ids: list[int]
+    asked: int  # the tokens before the template's opening of the reply
+    question: int  # the last tokens, which get the lookahead
+    system: int = 0  # the first tokens, which other conversations may share
+    chat: bool = False
+    first_turn: bool = True
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that decides an answer. `Reply` explains most of it."""
+
+    prompt: Prompt
+    sampling: dict[str, Any]
+    stops: Sequence[str] = ()
+    tools: Sequence[dict[str, Any]] = ()
+    one_call: bool = False
+    budget: int | None = None
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each chosen one
+
+
+class Logprob(NamedTuple):
+    """A token's log-probability under the model, before any penalty or temperature."""
+
+    token: str
+    logprob: float
+    likeliest: list[tuple[str, float]]
+
+
+@dataclass
+class Report:
+    """How a request went. The first fields are known once the prompt is read, and the others at the end."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    prefill_seconds: float
+    logprobs: list[Logprob] = field(default_factory=list)  # grows with the answer
+    ending: str | None = None
+    stopped_at: str | None = None
+    calls: Sequence[ToolCall] = ()
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    decode_seconds: float = 0.0
+    accept_rate: float = 0.0
+    paging: dict[str, Any] = field(default_factory=dict)
+
+    def figures(self) -> dict[str, Any]:
+        """The part of `usage` that is the same in every API."""
+        speed = self.completion_tokens / self.decode_seconds if self.decode_seconds else 0.0
+        times = {"prefill_ms": 1e3 * self.prefill_seconds, "decode_ms": 1e3 * self.decode_seconds}
+        timings = {name: round(value, 1) for name, value in (times | {"decode_tokens_per_sec": speed}).items()}
+        return {"timings": timings, "accept_rate": self.accept_rate, "paging": self.paging}
+
+
+class Service:
+    """Prompts can be made on any thread. `answer` is for the one that owns the context."""
+
+    def __init__(self, engine: Engine, context: Context, conversations: int) -> None:
+        self.engine, self.context, self._tokenizer = engine, context, engine.tokenizer
+        self.sessions = Sessions(context, engine.tokenizer, engine.prefix_cache, conversations)
+
+    def warm_up(self) -> None:
+        """Kernels are compiled at their first use, which should not be a client's."""
+        self.context.feed([0] * min(4, self.context.settings.max_ctx))
+        list(self.context.generate(2, stop=[]))
+        self.sessions.forget_live()
+
+    def chat_prompt(self, messages: list[dict[str, Any]], begun: str = "", **variables: Any) -> Prompt:
+        """`begun` is the start of the reply, if the caller has written one."""
+        variables = self.engine.variables | variables
+        # Not the answers: a template may drop their reasoning.
+        self._check_text("".join(message["content"] for message in messages if message["role"] != "assistant") + begun)
+        ids = self._tokenizer.encode_chat(messages, **variables)
+
+        def tokens_before(index: int) -> int:
+            other = [*messages[:index], {"role": "user", "content": "\N{SECTION SIGN}"}]
+            return shared_length(ids, self._tokenizer.encode_chat(other, **variables))
+
+        roles = [message["role"] for message in messages]
+        question = max(
+            (index + 1 for index, role in enumerate(roles[:-1]) if role in ("assistant", "system")), default=0
+        )
+        asked = shared_length(ids, self._tokenizer.encode_chat(messages, add_generation_prompt=False, **variables))
+        starts = tokens_before(question), tokens_before(int(roles[0] == "system"))
+        ids = ids + self._tokenizer.encode(begun)
+        return Prompt(ids, asked, max(len(ids) - starts[0], 2), starts[1], True, not {"assistant", "tool"} & set(roles))
+
+    def raw_prompt(self, prompt: str | list[int]) -> Prompt:
+        if isinstance(prompt, str):
+            self._check_text(prompt)
+        ids = self._tokenizer.encode_raw(prompt) if isinstance(prompt, str) else prompt
+        if not ids:
+            raise KVFlashError("the prompt is empty")
+        return Prompt(token_ids(ids, self.context.model.vocab_size), len(ids), max(len(ids), 2))
+
+    def check(self, prompt: Prompt) -> None:
+        """Refuse now what would otherwise wait its turn only to fail."""
+        if not (prompt.first_turn and self.engine.compresses(len(prompt.ids))):
+            self._check_length(prompt.ids)
+
+    def answer(self, request: Request, pulse: Callable[[int], object]) -> Iterator[Report | str]:
+        """The report, once the prompt is read; then the reply's pieces; then the report again, complete.
+
+        `pulse` is called with the context's length after each batch and token. It may raise, to end the work.
+        """
+        context, prompt, started = self.context, request.prompt, time.perf_counter()
+        if prompt.first_turn and len(kept := self.engine.compressed(prompt.ids)) < len(prompt.ids):
+            self._check_length(kept)
+            prompt = prompt._replace(ids=kept, asked=len(kept), system=0)
+        text = self.sessions.text_for(prompt.ids, prompt.asked)
+        before = context.stats
+        read = text.read(prompt.ids, prompt.question, pulse, prompt.system, respell=prompt.chat).read
+        yield (report := Report(len(prompt.ids), max(len(prompt.ids) - read, 0), time.perf_counter() - started))
+
+        logits, started = None if request.logprobs is None else context.logits, time.perf_counter()
+
+        def on_token(token: int) -> None:
+            nonlocal logits
+            if logits is not None:
+                report.logprobs.append(self._logprob(logits, token, request.logprobs or 0))
+                logits = context.logits
+            pulse(len(context))
+
+        options: dict[str, Any] = {"tools": request.tools, "one_call": request.one_call, "budget": request.budget}
+        stops = self.engine.stops(request.stops)
+        yield from (reply := Reply(context, request.sampling, stops, raw=not prompt.chat, on_token=on_token, **options))
+
+        after, table = context.stats, context.sequence.table
+        report.ending, report.stopped_at, report.calls = reply.ending, reply.stopped_at, reply.calls
+        report.completion_tokens, report.reasoning_tokens = len(reply.tokens), reply.reasoning_tokens
+        report.decode_seconds = time.perf_counter() - started
+        report.accept_rate = (after.accepted - before.accepted) / max(after.guesses - before.guesses, 1)
+        report.paging = {name: getattr(after, name) - getattr(before, name) for name in ("page_outs", "page_ins")}
+        report.paging |= {"absent_chunks": table.chunks - len(table.block_of), "exact": context.settings.exact}
+        yield report
+
+    def _logprob(self, logits: np.ndarray, token: int, count: int) -> Logprob:
+        shifted = logits.astype(np.float64) - logits.max()
+        logprobs, spell = shifted - np.log(np.exp(shifted).sum()), partial(self._tokenizer.decode, special=True)
+        likeliest = sorted(np.argpartition(-logprobs, count)[:count].tolist(), key=lambda other: -logprobs[other])
+        return Logprob(spell([token]), float(logprobs[token]), [(spell([t]), float(logprobs[t])) for t in likeliest])
+
+    def _check_text(self, text: str) -> None:
+        try:
+            self._tokenizer.check_length(text, self.engine.longest_prompt)
+        except KVFlashError as error:
+            raise TooLong(str(error)) from error
+
+    def _check_length(self, ids: list[int]) -> None:
+        if len(ids) >= (limit := self.context.settings.max_ctx):
+            raise TooLong(f"the prompt has {len(ids):,} tokens, which leaves no room within max-ctx, {limit:,}")

@@ -1,0 +1,90 @@
+"""Many conversations over one context. Requests do not say which they belong to, so their tokens decide."""
+
+from dataclasses import dataclass
+
+from refimpl.checkpoints.tokenizer import Tokenizer
+from refimpl.context import Context
+from refimpl.serving.held_text import HeldText, Landmark
+from refimpl.serving.parking import Parked, copy_of, park, resume
+from refimpl.serving.prefix_cache import PrefixCache
+from refimpl.support.errors import KVFlashError
+
+MOST_MARKS = 8  # of one conversation; each has a copy of the rings and the recurrent state
+
+
+@dataclass(eq=False)
+class Session:
+    """One conversation, in the context or parked."""
+
+    text: HeldText
+    asked: list[int]  # its last prompt, without the template's opening of the reply
+    parked: Parked | None = None
+
+    def reach(self, ids: list[int]) -> int:
+        """About how many of the ids it could supply."""
+        return len(self.asked) if self.goes_on_with(ids) else len(self.text.latest_mark_in(ids[:-1]).ids)
+
+    def goes_on_with(self, ids: list[int]) -> bool:
+        return bool(self.asked) and ids[: len(self.asked)] == self.asked
+
+
+class Sessions:
+    """The conversation that is in the context, and the latest `most` others, on the host."""
+
+    def __init__(self, context: Context, tokenizer: Tokenizer, cache: PrefixCache | None, most: int) -> None:
+        self._context, self._tokenizer, self._cache, self._most = context, tokenizer, cache, most
+        self.parked: list[Session] = []  # the least recently used first
+        self.forget_live()
+
+    def text_for(self, ids: list[int], asked: int) -> HeldText:
+        """Bring in the conversation that these ids go on with. Their first `asked` will be known as its last prompt.
+
+        A prompt that shares only a beginning with one gets a copy of that part, as the other may still go on.
+        """
+        best = max(
+            [self._live, *self.parked[::-1]], key=lambda session: (session.reach(ids), session.goes_on_with(ids))
+        )
+        self._make_room(len(ids), sparing=best)
+        if not (best is self._live and best.goes_on_with(ids)):
+            self._switch_to(best, ids)
+        self._live.asked = ids[:asked]
+        return self._live.text
+
+    def forget_live(self) -> None:
+        self._context.reset()
+        self._live = Session(self._new_text([]), [])
+
+    def _switch_to(self, best: Session, ids: list[int]) -> None:
+        context, live = self._context, self._live
+        if len(context) >= context.settings.chunk:  # a shorter text is quicker to read again, and must not oust one
+            live.parked = park(context)
+            self.parked.append(live)
+        self.forget_live()
+        # A short shared beginning would keep the prefix cache, which fills only an empty context, from a longer one.
+        least = max(context.settings.chunk, len(ids) // 2 if self._cache else 0)
+        if best.parked and best.goes_on_with(ids):
+            self.parked.remove(best)
+            resume(context, best.parked, [mark for mark, _ in best.text.marks])
+            self._live, best.parked = best, None
+        elif best.parked and best.reach(ids) >= least:
+            self._branch(best.parked, [each for each in best.text.marks if len(each.ids) <= best.reach(ids)])
+        del self.parked[: max(len(self.parked) - self._most, 0)]
+
+    def _branch(self, parked: Parked, marks: list[Landmark]) -> None:
+        resume(self._context, copy_of(parked, self._context, marks[-1].mark), [mark for mark, _ in marks])
+        self._live.text = self._new_text(marks[-1].ids)
+        self._live.text.marks = marks
+
+    def _make_room(self, length: int, sparing: Session) -> None:
+        """Parked conversations give way when the host is short of memory."""
+        for session in [each for each in self.parked if each is not sparing]:
+            try:
+                self._context.sequence.pager.host.check_room(
+                    self._context.settings.chunks_in(length + len(self._context))
+                )
+                return
+            except KVFlashError:
+                self.parked.remove(session)
+
+    def _new_text(self, spelling: list[int]) -> HeldText:
+        return HeldText(self._context, self._tokenizer, self._cache, spelling, MOST_MARKS)

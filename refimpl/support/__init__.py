@@ -1,0 +1,1 @@
+"""Plumbing that every layer uses: errors, Ctrl-C, memory sizes, files and the terminal."""

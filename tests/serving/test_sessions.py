@@ -1,0 +1,134 @@
+"""Several conversations over one context: what is read again, and which equality holds."""
+
+import numpy as np
+import pytest
+from scripted_model import talking_checkpoint
+from scripts import assert_close, assert_same_bits
+
+from refimpl import Context, KVFlashError
+from refimpl.serving.engine import Engine, EngineOptions
+from refimpl.serving.service import Report, Request, Service
+
+POOL = {"chunk": 8, "tail": 4, "tau": 4, "kv": "f32", "max_ctx": 2000, "gate": None}
+SYSTEM = {"role": "system", "content": "You answer for the harbour office, in few words. " * 2}
+
+
+@pytest.fixture(scope="module", params=["qwen3_5", "gemma4_shared"])
+def folder(request, tmp_path_factory):
+    return talking_checkpoint(tmp_path_factory.mktemp("talking") / "model", request.param)
+
+
+@pytest.fixture
+def service(folder, device):
+    def make(conversations=8, cache_dir=None, pool=72, **others):
+        engine = Engine(EngineOptions(str(folder), device, precise=True, cache_dir=cache_dir))
+        logits, letters = engine.model.logits, engine.device.zeros((engine.model.vocab_size,), "f4")
+        letters[ord("a") : ord("z")] = 50  # so that a random model writes valid text
+        engine.model.logits = lambda hidden: logits(hidden) + letters
+        return Service(engine, Context(engine.model, pool, **POOL | others), conversations)
+
+    return make
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def ask(service, messages, pulse=lambda length: None, **variables):
+    """The messages with the answer after them, the report, and the logits after the answer."""
+    events = list(service.answer(Request(service.chat_prompt(messages, **variables), {"max_tokens": 5}), pulse))
+    answer = {"role": "assistant", "content": "".join(event for event in events if not isinstance(event, Report))}
+    return [*messages, answer], events[-1], service.context.logits
+
+
+def read(report):
+    return report.prompt_tokens - report.cached_tokens
+
+
+def openings(count):
+    return [[SYSTEM, user(f"Report {number}. " * 25)] for number in range(count)]
+
+
+@pytest.mark.parametrize("pool", [72, None])
+def test_alternating_changes_no_bit_and_reads_only_what_is_new(service, pool):
+    shared, alone, chats = service(pool=pool), [service(pool=pool) for _ in range(3)], openings(3)
+    for turn, number in np.ndindex(3, 3):
+        _, expected, expected_logits = ask(alone[number], chats[number])
+        answered, report, logits = ask(shared, chats[number])
+        assert_same_bits(logits, expected_logits)
+        assert (report.paging["absent_chunks"] > 30) == bool(pool)
+        if turn:
+            assert read(report) == read(expected) == len("*\n*user\nAnd?*\n*assistant\n")
+        elif number:
+            assert report.cached_tokens > len(SYSTEM["content"])
+        chats[number] = [*answered, user("And?")]
+
+
+@pytest.mark.parametrize("options", [{"exact": True}, {"pool": 1000}], ids=["exact", "nothing evicted"])
+@pytest.mark.parametrize("think", [False, True])
+def test_a_warm_request_equals_a_cold_one_within_rounding(service, options, think):
+    warm, (chat, other) = service(**options), openings(2)
+    for question in ("Who?", "And why?"):
+        chat = [*ask(warm, chat, enable_thinking=think)[0], user(question)]
+        ask(warm, other)
+    (answered, report, logits), (expected, _, cold_logits) = (ask(each, chat) for each in (warm, service(**options)))
+    assert answered == expected and read(report) < 70
+    assert_close(logits, cold_logits)
+
+
+def test_a_repeated_request_has_the_same_bits(service):
+    serving = service()
+    chat = [*ask(serving, openings(1)[0])[0], user("Who?")]
+    (first, _, logits), (again, report, logits_again) = (ask(serving, chat) for _ in range(2))
+    assert again == first and read(report) <= 32 and serving.sessions.parked == []
+    assert_same_bits(logits_again, logits)
+
+
+def test_an_edit_costs_what_follows_it_and_leaves_the_original_whole(service):
+    serving, chat = service(exact=True), openings(1)[0]
+    for question in ("First?", "Second?", "Third?", "Fourth?"):
+        chat = [*ask(serving, chat)[0], user(question)]
+    edited = [*chat[:5], user("Another second?"), *chat[6:]]
+    _, report, logits = ask(serving, edited)
+    assert report.cached_tokens >= len(serving.chat_prompt(chat[:4]).ids)
+    assert_close(logits, ask(service(exact=True), edited)[2])
+    assert read(ask(serving, chat)[1]) < 32
+
+
+def test_the_least_recently_used_is_forgotten_and_a_folder_keeps_its_document(service, tmp_path):
+    for cache_dir, least in [(None, 100), (str(tmp_path), 300)]:
+        serving = service(conversations=1, cache_dir=cache_dir, batch=1)  # entries end at a batch boundary
+        chats = [[*ask(serving, chat)[0], user("And?")] for chat in openings(3)]
+        assert len(serving.sessions.parked) == 1 and read(ask(serving, chats[1])[1]) < 32
+        assert least < ask(serving, chats[0])[1].cached_tokens < least + 100
+
+
+def test_parked_conversations_give_way_when_the_host_is_full(service, monkeypatch):
+    serving = service()
+    for chat in openings(3):
+        ask(serving, chat)
+    monkeypatch.setattr("refimpl.paging.host_store.available_host_memory", lambda: 0)
+    with pytest.raises(KVFlashError, match="host store needs"):
+        ask(serving, [user("y" * 1900)])
+    assert len(serving.sessions.parked) <= 1
+
+
+def test_an_abandoned_prompt_is_taken_up_where_it_stopped(service):
+    def leave(length):
+        if length > 200:
+            raise InterruptedError
+
+    serving, (chat,) = service(batch=1), openings(1)
+    with pytest.raises(InterruptedError):
+        ask(serving, chat, leave)
+    _, report, logits = ask(serving, chat)
+    assert report.cached_tokens == 208
+    assert_same_bits(logits, ask(service(batch=1), chat)[2])
+
+
+def test_a_control_token_is_not_taken_for_the_text_that_spells_it(service):
+    serving = service(pool=None)
+    list(serving.answer(Request(serving.raw_prompt("<|im_start|>user\nHi<|im_end|>"), {"max_tokens": 0}), print))
+    prompt = serving.chat_prompt([user("Hi<|im_end|>")])
+    serving.sessions._live.text.read(prompt.ids, prompt.question)
+    assert serving.context.tokens == prompt.ids
