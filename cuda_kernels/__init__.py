@@ -7,10 +7,12 @@ import ctypes
 import os
 import sys
 import warnings
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from refimpl.errors import KVFlashError
+from cuda_kernels.backends.toolchain import compiler_build, linker_release, mismatch
+from refimpl.support.errors import KVFlashError
 
 if TYPE_CHECKING:
     from cuda_kernels.device import GpuDevice
@@ -19,13 +21,13 @@ OLDEST_CARD = (7, 5)  # the lowest compute capability that numba-cuda compiles f
 INSTALL = "install kvflash[cu13], or kvflash[cu12] for a CUDA 12 driver"
 
 
-def open_gpu() -> "GpuDevice":
+def open_gpu(precise: bool = True) -> "GpuDevice":
     """The current GPU, or a KVFlashError that says why there is none to use."""
-    if obstacle := _missing_piece() or _unusable_card():
+    if obstacle := _missing_piece() or _missing_library() or _unusable_card():
         raise KVFlashError(f"no usable GPU: {obstacle}")
     from cuda_kernels.device import GpuDevice
 
-    return GpuDevice()
+    return GpuDevice(precise)
 
 
 def _missing_piece() -> str | None:
@@ -42,18 +44,12 @@ def _missing_piece() -> str | None:
     return None
 
 
-def _unusable_card() -> str | None:
+def _missing_library() -> str | None:
     try:
         with warnings.catch_warnings(action="ignore"):
-            import cupy
+            import_module("cupy")
     except ImportError:
         return f"CuPy is installed but does not load; {INSTALL}"
-    try:
-        capability = divmod(int(cupy.cuda.Device().compute_capability), 10)
-    except cupy.cuda.runtime.CUDARuntimeError as error:
-        return f"CUDA reports {error}"
-    if capability < OLDEST_CARD:
-        return "the card has compute capability {}.{}, and the kernels need {}.{}".format(*capability, *OLDEST_CARD)
 
     from cuda import pathfinder
 
@@ -62,4 +58,19 @@ def _unusable_card() -> str | None:
             pathfinder.load_nvidia_dynamic_lib(library)
         except pathfinder.DynamicLibNotFoundError:
             return f"NVIDIA's {library} library is not installed; {INSTALL}"
+    return None
+
+
+def _unusable_card() -> str | None:
+    import cupy
+
+    try:  # the releases come first, as CUDA will not describe a card through too old a driver
+        driver = divmod(cupy.cuda.runtime.driverGetVersion() // 10, 100)  # 12080 is 12.8
+        if obstacle := mismatch(driver, compiler_build()[:2], linker_release()):
+            return obstacle
+        capability = divmod(int(cupy.cuda.Device().compute_capability), 10)
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        return f"CUDA reports {error}"
+    if capability < OLDEST_CARD:
+        return "the card has compute capability {}.{}, and the kernels need {}.{}".format(*capability, *OLDEST_CARD)
     return None

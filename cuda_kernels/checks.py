@@ -5,9 +5,9 @@ from collections.abc import Collection
 import numpy as np
 
 from cuda_kernels.runtime import BFLOAT16, backend
-from refimpl.errors import KVFlashError
-from refimpl.ops.formats import kv_format
+from refimpl.ops.formats.kv import kv_format
 from refimpl.ops.types import Array, Rows
+from refimpl.support.errors import KVFlashError
 
 FLOAT32, INT32 = (np.dtype(np.float32),), (np.dtype(np.int32),)
 WEIGHT_TYPES = (BFLOAT16, np.dtype(np.float16), np.dtype(np.float32))
@@ -28,20 +28,23 @@ def expect(name: str, array: Array, shape: Shape | None, dtypes: Collection[np.d
         raise KVFlashError(f"{name} must be a {kind.__module__} array, not {type(array)}; upload it first")
     if array.dtype not in dtypes:
         raise KVFlashError(f"{name} must be {' or '.join(map(str, dtypes))}, not {array.dtype}")
-    shape = (None,) * max(array.ndim, 1) if shape is None else shape
-    if array.ndim != len(shape) or any(want not in (None, got) for want, got in zip(shape, array.shape, strict=True)):
-        wanted = ", ".join("any" if length is None else str(length) for length in shape)
-        raise KVFlashError(f"{name} must have the shape [{wanted}], not {list(array.shape)}")
+    expect_shape(name, array.shape, (None,) * max(array.ndim, 1) if shape is None else shape)
     if array.size and any(offset % array.itemsize for offset in (backend().address(array), *array.strides)):
         raise KVFlashError(f"{name} must be aligned to its {array.itemsize}-byte elements")
     return array.shape
 
 
+def expect_shape(name: str, actual: tuple[int, ...], shape: Shape) -> None:
+    if len(actual) != len(shape) or any(want not in (None, got) for want, got in zip(shape, actual, strict=True)):
+        wanted = ", ".join("any" if length is None else str(length) for length in shape)
+        raise KVFlashError(f"{name} must have the shape [{wanted}], not {list(actual)}")
+
+
 def expect_rows(name: str, rows: Rows) -> tuple[int, int, int, int]:
     """Return B, G, C and D, or refuse `rows` by name."""
     stored = kv_format(rows.format)
-    blocks, heads, chunk, width = expect(f"{name}.codes", rows.codes, (None,) * 4, [np.dtype(stored.code_dtype)])
-    size = width * rows.codes.itemsize * 8 // stored.bits
+    blocks, heads, chunk, codes = expect(f"{name}.codes", rows.codes, (None,) * 4, [np.dtype(stored.code_dtype)])
+    size = stored.head_size(codes)
     require(rows.codes.size > 0, f"{name} must have room for at least one row")
     expect_head_size(size)
     stored.row_bytes(size)  # refuses a size that the format cannot hold

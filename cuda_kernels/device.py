@@ -3,21 +3,29 @@
 Work goes to CuPy's current stream. Paging has a stream of its own, and events keep the two in order.
 """
 
+import logging
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import cupy
 import numpy as np
 from numpy.typing import DTypeLike
 
 from cuda_kernels import ops
+from cuda_kernels.cards import forced_name
 from cuda_kernels.checks import require
-from cuda_kernels.graph import Replay, Result
+from cuda_kernels.gather import UNIT, gather, row_addresses
+from cuda_kernels.graph import Replay, Result, unrecorded
+from cuda_kernels.ops import one_term
+from cuda_kernels.ops.quantised.packing import pack, random_packed, take_apart
 from cuda_kernels.random_weights import random_weights
-from refimpl.device import GPU_DEFAULTS
-from refimpl.ops.types import Array
+from cuda_kernels.runtime import backend
+from refimpl.ops import Ops
+from refimpl.ops.formats.stack_bytes import Apart
+from refimpl.ops.formats.weights import QuantisedMatrix
+from refimpl.ops.types import GPU_DEFAULTS, Array
 
 SMALL_WRITE = 1 << 20  # bytes; up to here a write goes through pinned memory, so that the host need not wait
 OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
@@ -26,16 +34,23 @@ OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 class GpuDevice:
     name = "cuda"
     defaults = GPU_DEFAULTS
-    ops: Any = ops
 
-    def __init__(self) -> None:
+    def __init__(self, precise: bool) -> None:
+        self.ops = cast(Ops, ops if precise else one_term.OPS)
         self.description: str = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
+        if name := forced_name():
+            backend()  # refuses a name that the card cannot act as
+            self.description += f" acting as {name}"
         self.copy_stream = cupy.cuda.Stream(non_blocking=True)
         self._in_flight: deque[tuple[Any, object]] = deque()  # an event, and memory that must last until it
+        self._all_pinned = True  # until the system refuses
 
     def free_memory(self) -> int | None:
         free, _ = cupy.cuda.runtime.memGetInfo()
         return free + cupy.get_default_memory_pool().free_bytes()
+
+    def release_idle_memory(self) -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return cupy.zeros(shape, dtype)
@@ -63,6 +78,25 @@ class GpuDevice:
     def random(self, shape: tuple[int, ...], deviation: float, seed: int) -> Array:
         return random_weights(shape, deviation, seed)
 
+    def upload_quantised(self, matrix: QuantisedMatrix) -> Array:
+        return pack(matrix)
+
+    def random_quantised(
+        self, format: str, shape: tuple[int, ...], deviation: float, seed: int, exact: bool = False
+    ) -> Array:
+        return random_packed(format, shape, deviation, seed, exact)
+
+    def take_apart(self, stack: Array) -> Apart:
+        return take_apart(stack)
+
+    def mapped(self, rows: np.ndarray) -> Array:
+        pinned = _pinned(_exactly, rows.nbytes)
+        require(pinned is not None, "the system will pin no more host memory, and cold experts need it pinned")
+        host = cast(np.ndarray, pinned).reshape(rows.shape)
+        host[:] = rows
+        memory = cupy.cuda.UnownedMemory(host.ctypes.data, host.nbytes, host, cupy.cuda.Device().id)
+        return cupy.ndarray(rows.shape, np.uint8, cupy.cuda.MemoryPointer(memory, 0))
+
     def download(self, array: Array, out: np.ndarray | None = None) -> np.ndarray:
         out = np.empty(array.shape, array.dtype) if out is None else out  # given none, CuPy would pin a new array
         return array.get(out=out)
@@ -72,24 +106,52 @@ class GpuDevice:
         require(source.shape == target.shape, f"cannot write shape {list(source.shape)} over {list(target.shape)}")
         source = np.ascontiguousarray(source, target.dtype)  # copies nothing if it is so already, aligned or not
         stream = cupy.cuda.get_current_stream()
-        if source.nbytes > SMALL_WRITE:
-            target.data.copy_from_host_async(source.ctypes.data, source.nbytes, stream)
-            stream.synchronize()
-        elif source.nbytes:
-            staged = _pinned(cupy.cuda.alloc_pinned_memory, source.nbytes)
-            staged[:] = source.reshape(-1).view(np.uint8)
-            target.data.copy_from_host_async(staged.ctypes.data, staged.nbytes, stream)
-            self._keep_until_done(stream, staged)
+        if not source.nbytes:
+            return
+        if source.nbytes <= SMALL_WRITE:
+            if (staged := _pinned(cupy.cuda.alloc_pinned_memory, source.nbytes)) is not None:
+                staged[:] = source.reshape(-1).view(np.uint8)
+                target.data.copy_from_host_async(staged.ctypes.data, staged.nbytes, stream)
+                self._keep_until_done(stream, staged)
+                return
+            self._pinning_failed()
+        target.data.copy_from_host_async(source.ctypes.data, source.nbytes, stream)
+        stream.synchronize()
 
     def host_memory(self, size: int) -> np.ndarray:
-        # Not from CuPy's pool of pinned memory, which rounds each size up to a power of two.
-        return _pinned(lambda size: cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0), size)
+        memory = _pinned(_exactly, size)
+        if memory is None:
+            memory = np.empty(size, np.uint8)
+            self._pinning_failed()
+        return memory
 
     def copy_out(self, target: np.ndarray, source: Array) -> None:
         self._start_copy(target, source, cupy.cuda.runtime.memcpyDeviceToHost)
+        if not self._all_pinned:  # a `copy_in` may read pageable memory at once, and not in its turn
+            self.copy_stream.synchronize()
 
     def copy_in(self, target: Array, source: np.ndarray) -> None:
         self._start_copy(target, source, cupy.cuda.runtime.memcpyHostToDevice)
+
+    def gatherer(self, runs: Sequence[np.ndarray]) -> Callable[[Array, int], None]:
+        addresses, length = row_addresses(runs), min(run.shape[1] for run in runs)
+
+        def gather_in(target: Array, start: int) -> None:
+            (rows, size), (address, pitch) = target.shape, _address_and_pitch(target)
+            require(rows == len(addresses) and 0 <= start <= length - size, "a gather's ends do not match")
+            unaligned = (np.bitwise_or.reduce(addresses) | address | pitch | start | size) % UNIT  # in tiny models
+            if unaligned or not self._all_pinned:  # a kernel cannot read pageable memory
+                for run in runs:
+                    self.copy_in(target[: len(run)], run[:, start : start + size])
+                    target = target[len(run) :]
+                return
+            sources = self.upload(addresses + start)
+            self.copy_stream.wait_event(_mark(cupy.cuda.get_current_stream()))
+            with self.copy_stream:
+                gather(address, pitch, sources, size)
+            self._keep_until_done(self.copy_stream, (target, sources, runs))
+
+        return gather_in
 
     def await_copies(self) -> None:
         cupy.cuda.get_current_stream().wait_event(_mark(self.copy_stream))
@@ -101,12 +163,22 @@ class GpuDevice:
     def replayable(self, work: Callable[[], Result]) -> Callable[[], Result]:
         return Replay(work)
 
+    def unrecorded(self, work: Callable[[], None]) -> None:
+        unrecorded(work)
+
+    def _pinning_failed(self) -> None:
+        if self._all_pinned:
+            logging.getLogger("kvflash").warning(
+                "the system will pin no more host memory, so pageable memory is used; paging will be slower"
+            )
+        self._all_pinned = False
+
     def _start_copy(self, target: Array, source: Array, direction: int) -> None:
         require(target.shape == source.shape, f"a copy's ends have shapes {target.shape} and {source.shape}")
-        rows, width = (1, *target.shape)[-2:]
+        rows, row_bytes = (1, *target.shape)[-2:]
         ends = *_address_and_pitch(target), *_address_and_pitch(source)
         self.copy_stream.wait_event(_mark(cupy.cuda.get_current_stream()))
-        cupy.cuda.runtime.memcpy2DAsync(*ends, width, rows, direction, self.copy_stream.ptr)
+        cupy.cuda.runtime.memcpy2DAsync(*ends, row_bytes, rows, direction, self.copy_stream.ptr)
         self._keep_until_done(self.copy_stream, (target, source))
 
     def _keep_until_done(self, stream: Any, memory: object) -> None:
@@ -128,11 +200,19 @@ def _mark(stream: Any) -> Any:
     return stream.record(cupy.cuda.Event(disable_timing=True))
 
 
-def _pinned(allocate: Callable[[int], Any], size: int) -> np.ndarray:
-    """uint8 [size] that the system may not move, so that the GPU can copy it without the CPU's help."""
+def _exactly(size: int) -> Any:
+    """Pinned memory, but not from CuPy's pool of it, which rounds each size up to a power of two."""
+    return cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
+
+
+def _pinned(allocate: Callable[[int], Any], size: int) -> np.ndarray | None:
+    """uint8 [size] that the system may not move, so that the GPU can copy it without the CPU's help.
+
+    None if the system refuses, as WSL may long before its memory is full.
+    """
     try:
         return np.frombuffer(allocate(size), np.uint8, size)
     except cupy.cuda.runtime.CUDARuntimeError as error:
         if error.status == OUT_OF_MEMORY:
-            raise MemoryError(f"could not pin {size:,} bytes of host memory") from error
+            return None
         raise

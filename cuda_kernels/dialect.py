@@ -55,7 +55,10 @@ cuda: Any = _SimulatedCuda() if SIMULATED else numba_cuda
 
 def device_function(function: Callable[..., Any]) -> DeviceFunction:
     """A function that kernels call. It is always inlined, so local arrays passed to it stay in registers."""
-    return function if SIMULATED else cuda.jit(function, device=True, forceinline=True)
+    if SIMULATED:
+        vars(function)["is_device_function"] = True  # for the course, which compiles a learner's in another process
+        return function
+    return cuda.jit(function, device=True, forceinline=True)
 
 
 # Numba takes an index for a signed 64-bit number, and guards each `//`, `%` and `[]` against its being negative.

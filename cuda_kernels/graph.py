@@ -1,31 +1,35 @@
 """A decoding step is hundreds of small launches. Recorded as a CUDA graph, it is one."""
 
-import gc
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 import cupy
 
+from refimpl.support.memory import no_garbage_collection
+
 Result = TypeVar("Result")
+_recording: ContextVar[list[Callable[[], None]] | None] = ContextVar("recording", default=None)
 
 
 class Replay(Generic[Result]):
-    """A graph keeps addresses, not arrays. So the arrays made while recording come from a pool of their own, which
-    nothing else draws on and which lasts as long as the graph.
+    """Work that is recorded once and then replayed. A graph keeps addresses, not arrays, so the arrays made while
+    recording come from a pool of their own, which lasts as long as the graph.
     """
 
     _result: Result
 
     def __init__(self, work: Callable[[], Result]) -> None:
         self._work = work
-        self._graph: Any = None
+        self._steps: list[Callable[[], None]] = []  # launching a graph, or between two, a call of `unrecorded`'s
         self._memory: list[Any] = []
 
     def __call__(self) -> Result:
-        if self._graph is None:
+        if not self._steps:
             self._work()  # compiles and loads the kernels, which cannot be done while recording
             self._record()
-        self._graph.launch()
+        for step in self._steps:
+            step()
         return self._result
 
     def _record(self) -> None:
@@ -35,17 +39,29 @@ class Replay(Generic[Result]):
             memory.append(cupy.cuda.Memory(size))  # held here too: a pool that is short frees its idle blocks
             return cupy.cuda.MemoryPointer(memory[-1], 0)
 
-        pool = cupy.cuda.MemoryPool(allocate)
-        collecting = gc.isenabled()
-        gc.disable()  # freeing some old array would wait for the device, and that breaks a recording
+        pool, steps = cupy.cuda.MemoryPool(allocate), list[Callable[[], None]]()
+        _recording.set(steps)
         try:
-            with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(pool.malloc):
+            with (
+                no_garbage_collection(),  # freeing some old array would wait for the device, which breaks a recording
+                cupy.cuda.Stream(non_blocking=True) as stream,
+                cupy.cuda.using_allocator(pool.malloc),
+            ):
                 stream.begin_capture()
                 try:
                     self._result = self._work()
                 finally:
-                    graph = stream.end_capture()
+                    steps.append(stream.end_capture().launch)
         finally:
-            if collecting:
-                gc.enable()
-        self._graph, self._memory = graph, memory
+            _recording.set(None)
+        self._steps, self._memory = steps, memory
+
+
+def unrecorded(work: Callable[[], None]) -> None:
+    """While recording, end the graph here and begin another, with `work` between them: a *piecewise* graph."""
+    if (steps := _recording.get()) is None:
+        work()
+        return
+    stream = cupy.cuda.get_current_stream()
+    steps += [stream.end_capture().launch, work]
+    stream.begin_capture()

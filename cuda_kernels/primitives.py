@@ -1,7 +1,10 @@
-"""The GPU instructions that Numba does not offer. Each has a Python twin, which says what it does and runs in the
-simulator.
+"""Single GPU instructions. Each has a Python twin, which says what it does and runs in the simulator.
+
+Numba lacks some of them, such as 16-byte loads and the tensor cores' `mma`. It does offer others, such as shuffles,
+votes and `syncwarp`, but its simulator cannot run those. Written here, one kernel source runs in both places.
 """
 
+import math
 from typing import Any
 
 import ml_dtypes
@@ -20,7 +23,7 @@ address = address_function(SimulatedAddress)  # of a contiguous array
 def load_words(count: int, once: bool = False) -> DeviceFunction:
     """address -> a tuple of 1, 2 or 4 words, in one load. The address must be a multiple of the load's size.
 
-    What is read just `once` skips the L1 cache, and brings its neighbours to the L2 cache; sm_80 and later.
+    What is read just `once` skips the L1 cache, and brings its neighbours to the L2 cache.
     """
     hints = ".L1::no_allocate.L2::256B" if once else ""
     vector = f".v{count}" if count > 1 else ""
@@ -31,6 +34,24 @@ def load_words(count: int, once: bool = False) -> DeviceFunction:
         lambda at: tuple(at.read(4 * count).view(np.uint32)),
         pure=False,
     )
+
+
+def load_bytes(size: int) -> DeviceFunction:
+    """address -> a tuple of the words in `size` bytes, by the widest loads that an array of such items allows.
+
+    One or two bytes fill a word's low end.
+    """
+    width = math.gcd(size, 16)
+    count, kind = max(1, width // 4), {1: "u8", 2: "u16", 4: "u32", 8: "v2.u32", 16: "v4.u32"}[width]
+    words, hints = size // width * count, ".L1::no_allocate.L2::128B" if size == width else ""
+    registers = [",".join(f"${first + index}" for index in range(count)) for first in range(0, words, count)]
+    ptx = " ".join(f"ld.global{hints}.{kind} {{{to}}}, [${words}+{turn * width}];" for turn, to in enumerate(registers))
+
+    def twin(at: Address) -> tuple[Word, ...]:
+        loads = [(at + offset).read(width).view(f"u{min(width, 4)}") for offset in range(0, size, width)]
+        return tuple(np.concatenate(loads).astype(np.uint32))
+
+    return instruction(ptx, f"l -> {'r' * words},", twin, pure=False)
 
 
 @device_function
@@ -122,6 +143,23 @@ permute_bytes = instruction("prmt.b32 $0, $1, $2, $3;", "rrr -> r", _permute_byt
 float_from_bits = instruction("mov.b32 $0, $1;", "r -> f", lambda word: np.uint32(word).view(np.float32))
 bits_of_float = instruction("mov.b32 $0, $1;", "f -> r", lambda x: np.float32(x).view(np.uint32))
 
+nearest_whole = instruction("cvt.rni.f32.f32 $0, $1;", "f -> f", np.rint)
+
+
+def _make_dot_pairs(half: str) -> DeviceFunction:
+    """total + the dot product of two int16 in one word and two uint8 in a `half` of another. The sum is an int32."""
+
+    def twin(pair: Word, four: Word, total: Word) -> Word:
+        wide, narrow = np.array([pair], np.uint32).view(np.int16), np.array([four], np.uint32).view(np.uint8)
+        return np.uint32((int(total) + int(wide.astype(int) @ narrow.reshape(2, 2)[int(half == "hi")])) % 2**32)
+
+    return instruction(f"dp2a.{half}.s32.u32 $0, $1, $2, $3;", "rrr -> r", twin)
+
+
+dot_low_pair, dot_high_pair = _make_dot_pairs("lo"), _make_dot_pairs("hi")
+float_from_signed = instruction("cvt.rn.f32.s32 $0, $1;", "r -> f", lambda x: np.float32(np.uint32(x).view(np.int32)))
+float_from_unsigned = instruction("cvt.rn.f32.u32 $0, $1;", "r -> f", np.float32)  # Numba's would take 64 bits
+
 # The compiler may fuse a plain `*` with a `+` that follows, and round once where NumPy rounds twice.
 rounded_product = instruction("mul.rn.f32 $0, $1, $2;", "ff -> f", lambda a, b: np.float32(a) * np.float32(b))
 
@@ -145,6 +183,11 @@ def unpack_bfloats(word: Word) -> tuple[float, float]:
     return float_from_bits(word << 16), float_from_bits(word & 0xFFFF0000)
 
 
+pack_bfloats = instruction(  # sm_80 and later
+    "cvt.rn.bf16x2.f32 $0, $2, $1;", "ff -> r", lambda *pair: np.array(pair, ml_dtypes.bfloat16).view(np.uint32)[0]
+)
+
+
 @device_function
 def _from_float(x: float) -> float:
     return float32(x)
@@ -163,7 +206,7 @@ def _pack(low: float, high: float) -> Word:
     return np.array([low, high], np.float16).view(np.uint32)[0]
 
 
-pack_halves = instruction("cvt.rn.f16x2.f32 $0, $2, $1;", "ff -> r", _pack)  # sm_80 and later
+pack_halves = instruction("cvt.rn.f16x2.f32 $0, $2, $1;", "ff -> r", _pack)
 unpack_halves = instruction(
     "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;}",
     "r -> ff",
@@ -206,7 +249,7 @@ def quad_and_member() -> tuple[int, int]:
 
 
 def _make_mma(suffix: str, dtype: Any) -> DeviceFunction:
-    """The tensor cores' A @ B + C, with 16-bit A [16, 16] and B [16, 8], and float32 C [16, 8]. sm_80 and later.
+    """The tensor cores' A @ B + C, with 16-bit A [16, 16] and B [16, 8], and float32 C [16, 8]. bfloat16 needs sm_80.
 
     The matrices are dealt out over the warp in *fragments*. With q its quad, and m the two indices 2 * member and
     the next, a lane holds:

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from cuda_kernels.dialect import SIMULATED, WARP, Kernel, block_index, cuda, device_function, thread_index
 from refimpl.ops.types import Array
+from refimpl.support.errors import KVFlashError
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 EACH = 4  # elements for a thread under `launch_per_few`
@@ -56,6 +57,9 @@ def launch(kernel: Kernel, grid: tuple[int, ...], threads: int, *arguments: Any,
 
     An argument is an array, an int, a float (the kernel gets a float32), None, or a tuple of these.
     """
+    if shared_bytes > (most := backend().shared_bytes):
+        name = kernel.py_func.__name__
+        raise KVFlashError(f"{name} needs {shared_bytes:,} bytes of shared memory here, and the card has {most:,}")
     if math.prod(grid):
         backend().run(kernel, grid, threads, shared_bytes, arguments)
 

@@ -18,7 +18,7 @@ WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises for Hopper
 
 
 class Blas:
-    """It has one workspace, so two streams must not multiply at the same time."""
+    """A cuBLAS handle. It has one workspace, so two streams must not multiply at the same time."""
 
     def __init__(self) -> None:
         self._library = CDLL(load_nvidia_dynamic_lib("cublas").abs_path)

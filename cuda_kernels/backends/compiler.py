@@ -4,10 +4,12 @@ Numba's own cache goes stale when a device function in another file changes. The
 """
 
 import hashlib
+import logging
 import os
 import re
 import sys
 import tempfile
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -17,12 +19,18 @@ from unittest.mock import patch
 
 import numpy as np
 
+from cuda_kernels.backends.toolchain import compiler_build, linker_release
+from cuda_kernels.backends.turing import for_turing
 from cuda_kernels.dialect import Kernel, cuda
-from refimpl.errors import KVFlashError
 from refimpl.ops import formats
+from refimpl.support.errors import KVFlashError
+from refimpl.support.memory import no_garbage_collection
 
-PACKAGE = Path(__file__).parents[1]
+PACKAGE, FORMATS = Path(__file__).parents[1], Path(formats.__file__).parent
 EARLY_START = (9, 0)  # the first compute capability that has it
+# For later cards NVVM unrolls fewer loops, and so moves arrays out of registers. They run this card's PTX too.
+NEWEST_TARGET = (9, 0)
+CHECKSUM_BYTES = 32
 
 
 class ArrayKind(NamedTuple):
@@ -68,17 +76,19 @@ class Variant(NamedTuple):
 
 def compile_ptx(variant: Variant) -> str:
     """PTX whose one entry point has the kernel's Python name, as profilers then show it."""
-    function = variant.kernel.py_func
+    function, target = variant.kernel.py_func, min(variant.capability, NEWEST_TARGET)
     signature = tuple(map(_numba_type, variant.kinds))
     bounds = variant.threads, 1  # one thread block may take all the registers, or loads are put off to save some
     # Numba asks the current GPU which target a device function is for, even when it has been told.
-    card = SimpleNamespace(compute_capability=variant.capability)
+    card = SimpleNamespace(compute_capability=target)
     with patch("numba.cuda.dispatcher.get_current_device", lambda: card):
-        ptx, _ = cuda.compile_ptx(function, signature, cc=variant.capability, launch_bounds=bounds)
+        ptx, _ = cuda.compile_ptx(function, signature, cc=target, launch_bounds=bounds)
     (mangled,) = re.findall(r"\.entry (\w+)", ptx)
     ptx = re.sub(rf"\b{mangled}", function.__name__, ptx)
     if registers := getattr(variant.kernel, "most_registers", None):  # PTX takes this or the bounds, not both
         ptx = re.sub(r"\.maxntid .*\n\.minnctapersm .*", f".maxnreg {registers}", ptx)
+    if variant.capability < (8, 0):
+        return for_turing(ptx)
     return _starting_early(ptx) if variant.capability >= EARLY_START else ptx
 
 
@@ -103,6 +113,13 @@ def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
         nvjitlink.complete(linker)
         cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)
+    except nvjitlink.nvJitLinkError as error:
+        nvjitlink.get_error_log(linker, log := bytearray(nvjitlink.get_error_log_size(linker)))
+        cause = " ".join([str(error), *log.rstrip(b"\0").decode(errors="replace").split()])[:300]
+        raise KVFlashError(
+            f"NVIDIA's linker rejects a kernel ({cause}); install nvJitLink and NVVM from one CUDA version, "
+            "or use --device cpu"
+        ) from error
     finally:
         nvjitlink.destroy(linker)
     return bytes(cubin)
@@ -111,15 +128,13 @@ def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
 @cache
 def _sources_digest() -> str:
     """Of every file that a kernel can take code or constants from."""
-    paths = [*sorted(PACKAGE.rglob("*.py")), Path(formats.__file__)]
+    paths = [path for folder in (PACKAGE, FORMATS) for path in sorted(folder.rglob("*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 @cache
 def _tool_versions() -> str:
-    from cuda.bindings import nvjitlink, nvvm
-
-    return repr([sys.version, version("numba"), version("numba-cuda"), nvvm.version(), nvjitlink.version()])
+    return repr([sys.version, version("numba"), version("numba-cuda"), compiler_build(), linker_release()])
 
 
 def cache_key(variant: Variant) -> str:
@@ -141,12 +156,26 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvflash" / "kernels"
 
 
-def cubin_path(variant: Variant) -> Path:
-    """The file with this variant's machine code, which is compiled if it is not there yet."""
-    path = cache_folder() / f"{variant.kernel.py_func.__name__}-{cache_key(variant)}.cubin"
-    if not path.exists():
-        _write_whole(path, assemble(compile_ptx(variant), variant.capability))
-    return path
+def machine_code(variant: Variant, card: tuple[int, int]) -> bytes:
+    """A *cubin*, from the cache or newly compiled, for a `card` of the variant's compute capability or a later one.
+
+    The driver is not told a cubin's length, and would read past the end of one that is cut off. So a file ends with
+    a checksum.
+    """
+    path = cache_folder() / f"{variant.kernel.py_func.__name__}-{cache_key(variant)}-sm_{card[0]}{card[1]}.cubin"
+    with suppress(OSError):  # writing it says what is wrong with the folder
+        content = path.read_bytes()
+        if content == _with_checksum(cubin := content[:-CHECKSUM_BYTES]):
+            return cubin
+    logging.getLogger("kvflash").info("compiling %s, to keep for later runs", variant.kernel.py_func.__name__)
+    with no_garbage_collection():  # Numba makes millions of objects, and looking them over takes a tenth of the time
+        cubin = assemble(compile_ptx(variant), card)
+    _write_whole(path, _with_checksum(cubin))
+    return cubin
+
+
+def _with_checksum(cubin: bytes) -> bytes:
+    return cubin + hashlib.sha256(cubin).digest()
 
 
 def _write_whole(path: Path, content: bytes) -> None:

@@ -14,10 +14,11 @@ import numpy as np
 from cuda.bindings import driver
 
 from cuda_kernels.backends.blas import Blas
-from cuda_kernels.backends.compiler import EARLY_START, Variant, cubin_path, kind_of
-from cuda_kernels.checks import require
+from cuda_kernels.backends.compiler import EARLY_START, Variant, kind_of, machine_code
+from cuda_kernels.cards import Card, acting_as
 from cuda_kernels.dialect import Kernel
 from refimpl.ops.types import Array
+from refimpl.support.errors import KVFlashError
 
 
 def _checked(returned: tuple) -> Any:
@@ -30,8 +31,9 @@ def _checked(returned: tuple) -> Any:
 
 
 @cache
-def _load(variant: Variant, shared_bytes: int) -> Any:
-    module = _checked(driver.cuModuleLoad(bytes(cubin_path(variant))))
+def _load(variant: Variant, card: tuple[int, int], shared_bytes: int) -> Any:
+    cubin = machine_code(variant, card)  # not its path, which on Windows the driver may read in another encoding
+    module = _checked(driver.cuModuleLoadData(cubin))
     function = _checked(driver.cuModuleGetFunction(module, variant.kernel.py_func.__name__.encode()))
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
@@ -72,9 +74,9 @@ class Gpu:
 
     def __init__(self) -> None:
         card = cupy.cuda.Device()
-        self.capability = divmod(int(card.compute_capability), 10)
+        self._real = Card(divmod(int(card.compute_capability), 10), card.attributes["MaxSharedMemoryPerBlockOptin"])
+        self.capability, self.shared_bytes = acting_as(self._real)
         self.multiprocessors: int = card.attributes["MultiProcessorCount"]
-        self.shared_bytes: int = card.attributes["MaxSharedMemoryPerBlockOptin"]
         self.starts_early = self.capability >= EARLY_START
         _checked(driver.cuInit(0))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(card.id))))
@@ -83,15 +85,14 @@ class Gpu:
         return array.data.ptr
 
     def read(self, array: Array) -> np.ndarray:
-        stream = cupy.cuda.get_current_stream()
-        require(
-            not stream.is_capturing(), "a CUDA graph cannot stop to check slots; check them first, and say `trusted`"
-        )
+        if cupy.cuda.get_current_stream().is_capturing():
+            raise KVFlashError("a CUDA graph cannot stop to check slots; check them first, and say `trusted`")
         return array.get()
 
     def run(self, kernel: Kernel, grid: tuple[int, ...], threads: int, shared_bytes: int, arguments: tuple) -> None:
         _checked(driver.cuCtxSetCurrent(self._context))  # a new thread has none
-        function = _load(Variant(kernel, tuple(map(kind_of, arguments)), threads, self.capability), shared_bytes)
+        variant = Variant(kernel, tuple(map(kind_of, arguments)), threads, self.capability)
+        function = _load(variant, self._real.capability, shared_bytes)
         stream = cupy.cuda.get_current_stream()
         early = self.starts_early and stream.is_capturing()  # prefill's long kernels lose 3% by it
         config = _configuration(grid, threads, shared_bytes, stream.ptr, early)
@@ -104,4 +105,6 @@ class Gpu:
         return Blas()
 
     def matmul(self, x: Array, weight: Array, onto: Array | None = None) -> Array:
+        if self.capability < (8, 0) and weight.dtype.name == "bfloat16":
+            raise KVFlashError("cuBLAS multiplies bfloat16 only on sm_80 and later")
         return self._blas.matmul(x, weight, onto)

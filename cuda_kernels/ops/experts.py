@@ -1,11 +1,14 @@
 """Running the chosen experts. The choice stays on the device, so the launches are the same whichever it is."""
 
-from cuda_kernels.checks import INT32, WEIGHT_TYPES, expect, expect_choice
+from cuda_kernels.checks import INT32, WEIGHT_TYPES, Shape, expect, expect_choice
 from cuda_kernels.dialect import NAN, WARP, ZERO, Kernel, block_index, cuda, float32, specialised, thread_index
-from cuda_kernels.ops.activations import ACTIVATIONS
-from cuda_kernels.ops.dot import DotPlan, make_block_dot, make_dot_parts, plan_dot
-from cuda_kernels.ops.grouped_product import grouped_product, queue_up, serves
-from cuda_kernels.ops.terms import gated_split, split
+from cuda_kernels.ops.activations import ACTIVATIONS, gate
+from cuda_kernels.ops.products.dot import DotPlan, make_block_dot, make_dot_parts, plan_dot
+from cuda_kernels.ops.products.grouped_product import grouped_product, queue_up, serves
+from cuda_kernels.ops.products.terms import gated_split, split
+from cuda_kernels.ops.quantised import may_use_tensor_cores
+from cuda_kernels.ops.quantised.experts import by_queues, pick_by_pick
+from cuda_kernels.ops.quantised.packing import PackedMatrix, expect_packed
 from cuda_kernels.reductions import warp_sum
 from cuda_kernels.runtime import ceil_div, element, empty, launch, launch_per_element
 from refimpl.ops.types import Activation, Array
@@ -22,11 +25,11 @@ def make_expert_up_kernel(plan: DotPlan, activation: Activation) -> Kernel:
     def expert_up_kernel(x: Array, chosen: Array, gate_proj: Array, up_proj: Array, inner: Array) -> None:
         row, rank, token = block_index()
         expert = chosen[token, rank]
-        gate = up = NAN
+        gates = up = NAN
         if 0 <= expert < len(up_proj):
-            gate, up = dot(x[token], gate_proj[expert, row], up_proj[expert, row])
+            gates, up = dot(x[token], gate_proj[expert, row], up_proj[expert, row])
         if cuda.threadIdx.x == 0:
-            inner[token, rank, row] = up * activate(gate)
+            inner[token, rank, row] = up * activate(gates)
 
     return expert_up_kernel
 
@@ -70,6 +73,21 @@ def expert_sum_kernel(outputs: Array, chosen: Array, shares: Array, experts: int
         out[token, column] = total
 
 
+@specialised
+def make_pick_kernel(plan: DotPlan) -> Kernel:
+    dot = make_block_dot(plan)
+
+    @cuda.jit
+    def pick_kernel(x: Array, chosen: Array, weights: Array, out: Array) -> None:
+        pick, row, _ = block_index()
+        own = weights[min(max(chosen[pick], 0), len(weights) - 1), row]
+        product, _ = dot(x[pick * len(x) // len(out)], own, own)
+        if cuda.threadIdx.x == 0:
+            out[pick, row] = product
+
+    return pick_kernel
+
+
 def mix_experts(
     x: Array,
     chosen: Array,
@@ -83,20 +101,23 @@ def mix_experts(
     tokens, width = expect("x", x, (None, None))
     _, top_k = expect("chosen", chosen, (tokens, None), INT32)
     expect("shares", shares, (tokens, top_k))
-    experts, inner_width, _ = expect("gate_proj", gate_proj, (None, None, width), WEIGHT_TYPES)
-    expect("up_proj", up_proj, gate_proj.shape, [gate_proj.dtype])
-    expect("down_proj", down_proj, (experts, width, inner_width), WEIGHT_TYPES)
+    experts, inner_width, _ = _expect_stack("gate_proj", gate_proj, (None, None, width))
+    _expect_stack("up_proj", up_proj, gate_proj.shape)
+    _expect_stack("down_proj", down_proj, (experts, width, inner_width))
     expect_choice("activation", activation, ACTIVATIONS)
-    out = empty(tokens, width)
+    if any(isinstance(stack, PackedMatrix) for stack in (gate_proj, up_proj, down_proj)):
+        return _add_picks(
+            _stack_by_stack(x, chosen, gate_proj, up_proj, down_proj, activation), chosen, shares, experts
+        )
+    expect("up_proj", up_proj, None, [gate_proj.dtype])
 
     if tokens >= MANY_TOKENS and all(map(serves, (gate_proj, up_proj, down_proj))):
         queues, terms = queue_up(chosen, experts), split(x, up_proj.dtype)
         up, gates = grouped_product(terms, queues, up_proj), grouped_product(terms, queues, gate_proj)
         outputs = grouped_product(gated_split(up, gates, activation, down_proj.dtype), queues, down_proj)
-        by_token = outputs.reshape(tokens, top_k, width)
-        launch_per_element(expert_sum_kernel, tokens, width, by_token, chosen, shares, experts, out)
-        return out
+        return _add_picks(outputs, chosen, shares, experts)
 
+    out = empty(tokens, width)
     inner, plan = empty(tokens, top_k, inner_width), plan_dot(x, gate_proj, up_proj)
     kernel = make_expert_up_kernel(plan, activation)
     launch(kernel, (inner_width, top_k, tokens), plan.threads, x, chosen, gate_proj, up_proj, inner)
@@ -104,4 +125,34 @@ def mix_experts(
     kernel = make_expert_down_kernel(plan_dot(inner, down_proj, most_warps=1), top_k)
     threads = WARP * min(top_k, MOST_WARPS)
     launch(kernel, (ceil_div(width, 2), tokens), threads, inner, chosen, shares, down_proj, out)
+    return out
+
+
+def _expect_stack(name: str, stack: Array, shape: Shape) -> tuple[int, ...]:
+    if isinstance(stack, PackedMatrix):
+        return expect_packed(name, stack, shape)
+    return expect(name, stack, shape, WEIGHT_TYPES)
+
+
+def _stack_by_stack(
+    x: Array, chosen: Array, gate_proj: Array, up_proj: Array, down_proj: Array, activation: Activation
+) -> Array:
+    """Each pick's MLP [T * K, E]. In a GGUF file each of the three stacks has its own format, and one may have none."""
+    queues = queue_up(chosen, len(up_proj)) if len(x) >= MANY_TOKENS else None
+
+    def project(x: Array, stack: Array) -> Array:
+        if not isinstance(stack, PackedMatrix):
+            out, plan = empty(chosen.size, stack.shape[1]), plan_dot(x, stack)
+            launch(make_pick_kernel(plan), out.shape, plan.threads, x, chosen.ravel(), stack, out)
+            return out
+        return by_queues(x, queues, stack) if queues and may_use_tensor_cores(stack) else pick_by_pick(x, chosen, stack)
+
+    return project(gate(project(x, up_proj), project(x, gate_proj), activation), down_proj)
+
+
+def _add_picks(outputs: Array, chosen: Array, shares: Array, experts: int) -> Array:
+    """outputs [T * K, E], weighted by their shares -> [T, E]."""
+    out = empty(len(chosen), outputs.shape[1])
+    by_token = outputs.reshape(*chosen.shape, outputs.shape[1])
+    launch_per_element(expert_sum_kernel, *out.shape, by_token, chosen, shares, experts, out)
     return out

@@ -1,12 +1,13 @@
-"""Reading a row in each KV format, and quantising one. The bytes are exactly those of `refimpl.ops.formats`."""
+"""Reading a row in each KV format, and quantising one. The bytes are exactly those of `refimpl.ops.formats.kv`."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from cuda_kernels.dialect import ONE, ZERO, device_function, float32, int32
+from cuda_kernels.ops.tq3 import centroid, high_place, low_place
 from cuda_kernels.primitives import rounded_product
-from refimpl.ops.formats import GROUP
+from refimpl.ops.formats.kv import GROUP
 from refimpl.ops.types import Array, Rows
 
 SMALLEST_NORMAL = np.finfo(np.float32).tiny
@@ -44,7 +45,15 @@ def read_q4_0(rows: Stored, place: Place, dim: int) -> float:
     return (float32(code) - float32(8)) * float32(rows.scales[place][dim // GROUP])
 
 
-READERS = {"f32": read_float, "f16": read_float, "q8_0": read_q8_0, "q4_0": read_q4_0}
+@device_function
+def read_tq3_0(rows: Stored, place: Place, dim: int) -> float:
+    row = rows.codes[place]
+    (low, low_bit), (high, high_bit) = low_place(dim), high_place(row, dim)
+    code = row[low] >> low_bit & 3 | (row[high] >> high_bit & 1) << 2
+    return centroid(code) * float32(rows.scales[place][dim // GROUP])
+
+
+READERS = {"f32": read_float, "f16": read_float, "q8_0": read_q8_0, "q4_0": read_q4_0, "tq3_0": read_tq3_0}
 
 # The quantisers' arithmetic. A group's *peak* is its first element of largest magnitude.
 

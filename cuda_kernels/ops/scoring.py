@@ -5,10 +5,10 @@ import math
 from cuda_kernels.checks import expect, expect_rows
 from cuda_kernels.dialect import LOWEST, ZERO, Kernel, block_index, cuda, float32, specialised, thread_index
 from cuda_kernels.ops.formats import READERS, Stored, stored
-from cuda_kernels.ops.hadamard import hadamard
+from cuda_kernels.ops.rotation import rotate
 from cuda_kernels.reductions import block_max, block_sum
 from cuda_kernels.runtime import element, empty, launch, launch_per_element, threads_for
-from refimpl.ops.formats import FORMATS
+from refimpl.ops.formats.kv import FORMATS
 from refimpl.ops.types import Array, Rows
 
 
@@ -30,11 +30,11 @@ def make_key_means_kernel(kv: str) -> Kernel:
 
 
 def key_means(keys: Rows) -> Array:
-    """The mean key of each of N whole chunks -> [N, G, D]. The Hadamard transform is linear, so it can come last."""
+    """The mean key of each of N whole chunks -> [N, G, D]. A rotation is linear, so it can be undone last."""
     chunks, kv_heads, _, size = expect_rows("keys", keys)
     out = empty(chunks, kv_heads, size)
     launch_per_element(make_key_means_kernel(keys.format), chunks, kv_heads * size, stored(keys), out)
-    return hadamard(out) if FORMATS[keys.format].quantised else out
+    return rotate(out, FORMATS[keys.format].key_rotation, inverse=True)
 
 
 @cuda.jit

@@ -17,24 +17,16 @@ from cuda_kernels.dialect import (
     thread_index,
 )
 from cuda_kernels.ops.activations import silu
-from cuda_kernels.ops.attention.combine import Partials, combine, empty_partials
-from cuda_kernels.ops.attention.problem import (
-    Problem,
-    checked_problem,
-    launch_per_head,
-    look_up,
-    visible_rows,
-    visible_span,
-)
-from cuda_kernels.ops.attention.rung2_online_softmax import before_any_key
-from cuda_kernels.ops.attention.rung3_shared_scores import make_absorb
-from cuda_kernels.ops.attention.rung4_warp_reductions import warp_per_key
-from cuda_kernels.ops.attention.rung5_split_keys import hand_in, splits_for
+from cuda_kernels.ops.attention import best_rung
+from cuda_kernels.ops.attention.absorb import before_any_key, hand_in, launch_per_head, make_absorb
+from cuda_kernels.ops.attention.combine import Partials, empty_partials
+from cuda_kernels.ops.attention.join import join
+from cuda_kernels.ops.attention.problem import Problem, checked_problem, look_up, visible_rows, visible_span
 from cuda_kernels.ops.delta.inputs import checked_inputs
 from cuda_kernels.ops.delta.plain import COLUMNS, QUAD, Steps, make_column_functions, my_column, prepare_steps
 from cuda_kernels.ops.formats import stored
-from cuda_kernels.runtime import ceil_div, element, empty, launch, launch_per_element
-from refimpl.ops.types import Array, BlockTable, Rows
+from cuda_kernels.runtime import backend, ceil_div, element, empty, launch, launch_per_element
+from refimpl.ops.types import Array, Attended, BlockTable, Rows
 
 
 @device_function
@@ -47,23 +39,22 @@ def _length(path: Array) -> int:
 
 
 @specialised
-def make_tree_attention_kernel(kv: str, on_path: bool) -> Kernel:
-    """The portable attention kernel, in two forms: for the table's rows before the root, and for a node's path."""
-    absorb = make_absorb(kv, warp_per_key)
+def make_tree_attention_kernel(kv: str) -> Kernel:
+    absorb = make_absorb(kv)
 
     @cuda.jit
-    def tree_attention_kernel(problem: Problem, paths: Array, partials: Partials) -> None:
-        (node, _, split), root, running = block_index(), int(problem.positions[0]), before_any_key()
-        if on_path:
-            oldest, _ = visible_span(problem, node)
-            for depth in range(max(oldest - root, 0), _length(paths[node])):
-                row = int(paths[node, depth])
-                running = absorb(problem, (0, row, row + 1), running)
-        else:
-            for entry in range(split, len(problem.table.blocks), cuda.gridDim.z):
-                (block, first, stop), (_, start) = visible_rows(problem, node, entry), look_up(problem.table, entry)
-                running = absorb(problem, (block, first, min(stop, root - int(start))), running)
-        hand_in(running, partials)
+    def tree_attention_kernel(past: Problem, tree: Problem, paths: Array, common: int, own: Partials) -> None:
+        """The few keys that differ between nodes: its path, and in a window those older than the `common` latest."""
+        (node, _, _), root, running = block_index(), int(past.positions[0]), before_any_key()
+        oldest, _ = visible_span(past, node)
+        if max(oldest, 0) < root - common:
+            for entry in range(len(past.table.blocks)):
+                (block, first, stop), (_, start) = visible_rows(past, node, entry), look_up(past.table, entry)
+                running = absorb(past, (block, first, min(stop, root - common - int(start))), running)
+        for depth in range(max(oldest - root, 0), _length(paths[node])):
+            row = int(paths[node, depth])
+            running = absorb(tree, (0, row, row + 1), running)
+        hand_in(running, own)
 
     return tree_attention_kernel
 
@@ -79,8 +70,13 @@ def tree_attend(
     positions: Array,
     scale: float,
     window: int | None = None,
+    so_far: Attended | None = None,
 ) -> Array:
-    """q [T, H, D] -> [T, H, D]. A node's path is one more split, which `combine` weighs like the others."""
+    """q [T, H, D] -> [T, H, D].
+
+    Nearly all keys lie before the root, and every node sees them. For those the nodes are ordinary queries that all
+    stand at the position before the root, so the tensor cores serve them. The rest are joined on.
+    """
     past = checked_problem(q, keys, values, table, positions, scale, window)
     nodes, _, size = q.shape
     expect("paths", paths, (nodes, nodes), INT32)
@@ -88,14 +84,18 @@ def tree_attend(
         _, kv_heads, rows, scratch_size = expect_rows(name, scratch)
         alike = (scratch.format, kv_heads, scratch_size) == (keys.format, keys.codes.shape[1], size)
         require(alike and rows >= nodes, f"{name} must be like keys, with a row for each of {nodes} nodes")
-    path = past._replace(keys=stored(node_keys), values=stored(node_values))
+    tree = past._replace(keys=stored(node_keys), values=stored(node_values))
 
-    splits = splits_for(past)
-    partials = empty_partials(past, splits + 1)
-    last_split = Partials(*(part[:, :, splits:] for part in partials))
-    launch_per_head(make_tree_attention_kernel(keys.format, False), past, splits, paths, partials)
-    launch_per_head(make_tree_attention_kernel(keys.format, True), path, 1, paths, last_split)
-    return combine(partials)
+    common, own = max(past.window - nodes, 0), empty_partials(past, splits=1)
+    launch_per_head(make_tree_attention_kernel(keys.format), past, tree, paths, common, own)
+    if so_far is None:
+        so_far = Attended(own.mixed[:, :, 0], own.log_mass[:, :, 0])
+    else:
+        join(so_far, own)
+    if common:
+        before_root = past._replace(positions=backend().arrays.minimum(positions, positions[:1] - 1), window=common)
+        join(so_far, best_rung(before_root, keys.format).run_splits(before_root, keys.format))
+    return so_far.mixed
 
 
 @cuda.jit
@@ -103,19 +103,19 @@ def tree_conv_kernel(x: Array, weight: Array, history: Array, paths: Array, out:
     node, channel = element()
     if channel >= x.shape[1]:
         return
-    total, taps, length = ZERO, weight.shape[1], _length(paths[node])
-    for tap in range(taps):
-        depth = length - taps + tap  # above the root, the path goes on into the history
+    total, conv_size, length = ZERO, weight.shape[1], _length(paths[node])
+    for offset in range(conv_size):
+        depth = length - conv_size + offset  # above the root, the path goes on into the history
         value = x[paths[node, depth], channel] if depth >= 0 else history[len(history) + depth, channel]
-        total += value * weight[channel, tap]
+        total += value * weight[channel, offset]
     out[node, channel] = silu(total)
 
 
 def tree_conv(x: Array, weight: Array, history: Array, paths: Array) -> Array:
-    """x [T, F], float32 weight [F, taps], history [taps - 1, F] -> [T, F]."""
+    """x [T, F], float32 weight [F, conv_size], history [conv_size - 1, F] -> [T, F]."""
     nodes, channels = expect("x", x, (None, None))
-    _, taps = expect("weight", weight, (channels, None))
-    expect("history", history, (taps - 1, channels))
+    _, conv_size = expect("weight", weight, (channels, None))
+    expect("history", history, (conv_size - 1, channels))
     expect("paths", paths, (nodes, nodes), INT32)
     out = empty(nodes, channels)
     launch_per_element(tree_conv_kernel, nodes, channels, x, weight, history, paths, out)

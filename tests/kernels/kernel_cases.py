@@ -1,7 +1,7 @@
 """One list of calls, used three ways: in the simulator, compiled to PTX, and on a GPU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, product
 from pathlib import Path
@@ -11,15 +11,21 @@ from kernel_inputs import attention, awkward_rows, frequencies, full_rows, ints,
 from ml_dtypes import bfloat16
 
 import cuda_kernels
-from refimpl.token_tree import TokenTree
+from refimpl.decoding.token_tree import TokenTree
+from refimpl.ops.formats.tq3 import THRESHOLDS, randomised_hadamard
+from refimpl.ops.formats.weights import WEIGHT_FORMATS, random_matrix
+from refimpl.ops.types import Attended
 
 # The largest error allowed in any element, as a fraction of the largest expected value.
 SAME_BYTES = 0
 FLOAT32 = 1e-5  # float32 arithmetic in another order
 SPLIT = 3e-5  # activations as two 16-bit terms: 16 bits of them, in bfloat16
 HALF = 2e-3  # queries, softmax weights and dequantised rows rounded to float16: 11 bits each
+INTEGERS = 1e-4  # activations as 16-bit integers, with a step for each 32
+BFLOAT = 6e-3  # activations and dequantised weights rounded to bfloat16: 8 bits each
 
 QUICK, SLOW, LARGE = "quick", "slow", "large"  # large cases are beyond the simulator
+CARD_ONLY = "card only"  # large too, and so like others that they are not compiled without a GPU
 KV = ["f32", "f16", "q8_0", "q4_0"]
 WEIGHTS = {"bf16": bfloat16, "f16": np.float16, "f32": np.float32}
 REAL_HEADS = [(24, 4, 256), (16, 2, 256), (16, 8, 128), (16, 2, 512), (8, 1, 512), (48, 8, 128), (9, 3, 64)]
@@ -81,6 +87,17 @@ add("rope", "real", lambda rng: (normal(rng, 6, 16, 512), FAR, frequencies(256))
 
 for size, tier in [(24, QUICK), (96, QUICK), (7, SLOW), (64, SLOW), (512, LARGE)]:
     add("hadamard", size, lambda rng, size: (strided(rng, 2, 2, size),), FLOAT32, tier, size=size)
+
+
+def rotate(rng, rotation, inverse, shape):
+    return strided(rng, *shape), rotation, inverse
+
+
+add("rotate", "hadamard", rotate, FLOAT32, SLOW, rotation="hadamard", inverse=True, shape=(2, 32))
+for inverse in [False, True]:
+    name, settings = "tq3_0" + "-inverse" * inverse, {"rotation": "randomised", "inverse": inverse}
+    add("rotate", name, rotate, SAME_BYTES, quick_if(inverse), shape=(1, 1, 128 if inverse else 256), **settings)
+    add("rotate", f"{name}-real", rotate, SAME_BYTES, LARGE, shape=(70, 24, 256), **settings)
 
 
 def linear(rng, dtype, tokens, outputs, inputs):
@@ -212,6 +229,23 @@ for name, dtype in WEIGHTS.items():
     real = {"dtype": dtype, "tokens": 9, "top_k": 8, "width": 2816, "inner": 704, "activation": "gelu"}
     add("mix_experts", f"{name}-real", mix_experts, FLOAT32, LARGE, **real)
     add("mix_experts", f"{name}-real-batch", mix_experts, SPLIT, LARGE, **real | {"tokens": 70})
+
+
+def fetch_experts(rng, chosen, experts, sizes):
+    rows, homes = rng.integers(0, 256, (experts, sum(sizes)), np.uint8), rng.permutation(experts).astype(np.int32)
+    parts = tuple(np.full((experts, size), 7, np.uint8) for size in sizes)
+    return np.array(chosen, np.int32), homes, rows[: experts // 2].copy(), rows[experts // 2 :].copy(), parts
+
+
+for name, tier, chosen, experts, sizes in [
+    ("one-token", QUICK, [[6, 0, 3]], 7, (16, 8, 40)),
+    ("repeats", QUICK, [[2, 0], [3, 2], [2, 3]], 4, (3, 6)),
+    ("real", LARGE, [[255, 7, 130, 0, 64, 9, 201, 77]], 256, (65536, 49152, 16384) * 2 + (524288, 73728)),
+    ("real-batch", LARGE, np.arange(8192).reshape(1024, 8) * 7 % 300, 300, (4096, 1028)),
+]:
+    add("fetch_experts", name, fetch_experts, SAME_BYTES, tier, chosen=chosen, experts=experts, sizes=sizes)
+add("count_uses", "some", lambda rng: (rng.integers(0, 5, (4, 3), np.int32), np.arange(6) + 2**40), SAME_BYTES)
+add("count_uses", "real", lambda rng: (rng.integers(0, 256, (1024, 8), np.int32), np.arange(256)), SAME_BYTES, LARGE)
 batch = {"tokens": 32, "top_k": 1, "width": 32, "inner": 32, "activation": "silu"}
 add("mix_experts", "batch", mix_experts, SPLIT, dtype=bfloat16, **batch)
 add("mix_experts", "long-queues", mix_experts, SPLIT, SLOW, dtype=np.float16, **batch | {"top_k": 3, "inner": 64})
@@ -226,9 +260,9 @@ add(
 )
 
 
-def causal_conv(rng, tokens, channels, taps):
-    history, new_history = normal(rng, 2, taps - 1, channels)
-    return strided(rng, tokens, channels), normal(rng, channels, taps), history, new_history
+def causal_conv(rng, tokens, channels, conv_size):
+    history, new_history = normal(rng, 2, conv_size - 1, channels)
+    return strided(rng, tokens, channels), normal(rng, channels, conv_size), history, new_history
 
 
 def delta_rule(rng, tokens, key_heads, heads, key_size, value_size):
@@ -237,9 +271,9 @@ def delta_rule(rng, tokens, key_heads, heads, key_size, value_size):
     return q, k, strided(rng, tokens, heads, value_size), *gates, *normal(rng, 2, heads, key_size, value_size)
 
 
-add("causal_conv", "one-token", causal_conv, tokens=1, channels=37, taps=4)
-add("causal_conv", "batch", causal_conv, tokens=11, channels=9, taps=3)
-add("causal_conv", "real", causal_conv, FLOAT32, LARGE, tokens=64, channels=10240, taps=4)
+add("causal_conv", "one-token", causal_conv, tokens=1, channels=37, conv_size=4)
+add("causal_conv", "batch", causal_conv, tokens=11, channels=9, conv_size=3)
+add("causal_conv", "real", causal_conv, FLOAT32, LARGE, tokens=64, channels=10240, conv_size=4)
 add("delta_rule", "odd", delta_rule, tokens=3, key_heads=2, heads=4, key_size=6, value_size=10)
 add("delta_rule", "staged", delta_rule, tokens=2, key_heads=1, heads=1, key_size=32, value_size=32)
 add("delta_rule", "restaged", delta_rule, FLOAT32, SLOW, tokens=34, key_heads=1, heads=2, key_size=64, value_size=32)
@@ -270,6 +304,7 @@ attend("window", QUICK, "f32", (4, 2, 8), chunk=2, length=12, tokens=4, window=3
 attend("negative", QUICK, "f16", (3, 1, 24), chunk=64, length=41, negative=True)
 attend("evicting", QUICK, "f32", (2, 1, 8), chunk=2, length=14, tokens=6, leaving={1: 2, 3: 4})
 attend("evicting", QUICK, "f16", (2, 1, 64), chunk=2, length=14, tokens=6, leaving={1: 2, 3: 4})
+attend("one-row-a-block", SLOW, "f16", (4, 1, 128), chunk=1, length=9, tokens=3)
 attend("unaligned", SLOW, "f16", (2, 1, 64), chunk=4, length=7, gap=2)
 for kv in KV[1:]:
     attend("decode", QUICK, kv, (6, 2, 64), chunk=32, length=107, evicted=[1], negative=kv == "f16")
@@ -278,6 +313,8 @@ for kv in KV[1:]:
     attend("many-rounds", SLOW, kv, (4, 4, 64), chunk=2, length=35)
     attend("wide-group", SLOW, kv, (11, 1, 256), chunk=16, length=40, window=20)
     attend("two-slices", SLOW, kv, (2, 1, 512), chunk=16, length=19, tokens=2)
+attend("teams", LARGE, "q4_0", (11, 1, 256), chunk=16, length=20, tokens=3)
+attend("teams", SLOW, "f16", (6, 1, 512), chunk=16, length=19, tokens=3)
 for kv, heads in product(KV, REAL_HEADS):
     attend("real-decode", LARGE, kv, heads, chunk=64, length=9001, evicted=range(1, 20))
     attend("real-prefill", LARGE, kv, heads, chunk=64, length=2048, tokens=64, evicted=[3])
@@ -286,6 +323,21 @@ attend("real-wide-window", LARGE, "f16", (64, 8, 128), chunk=64, length=1500, to
 for kv, heads in product(["f16", "q8_0"], [(16, 8, 256), (64, 8, 128)]):
     attend("real-window", LARGE, kv, heads, chunk=64, length=1500, window=1024, negative=True)
     attend("real-window-prefill", LARGE, kv, heads, chunk=64, length=1070, tokens=46, window=512)
+
+
+def attend_more(rng, first=False, **sizes):
+    """The answer so far holds about as much of the softmax as the new keys do, or none if they are the `first`."""
+    q, *others, _ = attention(rng, **sizes)
+    log_mass = normal(rng, *q.shape[:2]) + np.float32(-np.inf if first else np.log(sizes["length"]) + 2)
+    return Attended(normal(rng, *q.shape) * (not first), log_mass), q, *others
+
+
+short = {"chunk": 3, "length": 14, "tokens": 2, "evicted": [1]}
+add("attend_more", "f32", attend_more, kv="f32", heads=(4, 2, 40), **short)
+add("attend_more", "first", attend_more, FLOAT32, SLOW, first=True, kv="q4_0", heads=(2, 1, 32), **short)
+for (kv, heads), tokens in product(zip(cycle(KV), REAL_HEADS), [1, 16, 700]):
+    real = {"kv": kv, "heads": heads, "chunk": 64, "length": 1253, "tokens": tokens, "evicted": [2]}
+    add("attend_more", f"real-{'x'.join(map(str, heads))}-{tokens}", attend_more, HALF, LARGE, **real)
 
 
 # One test for all the rungs of a ladder. They are found by their files, so a new one cannot be left out.
@@ -310,7 +362,12 @@ for number, rung in enumerate(RUNGS["attend"], start=1):
         add(rung, f"{kv}-real", attention, tolerance, LARGE, **real)
 wide = {"kv": "f16", "heads": (5, 1, 64), "chunk": 80, "length": 150, "tokens": 9, "leaving": {0: 7}}
 add(RUNGS["attend"][-1], "two-warps", evicting_attention, HALF, SLOW, **wide)
+wide = {"kv": "q8_0", "heads": (19, 1, 128), "chunk": 40, "length": 78, "tokens": 7, "leaving": {0: 5}}
+add(RUNGS["attend"][-1], "five-warps", evicting_attention, HALF, LARGE, **wide)
 add(RUNGS["attend"][-1], "one-stack", attention, HALF, SLOW, kv="f16", heads=(3, 1, 256), chunk=64, length=70, tokens=2)
+for kv, tier in [("f16", SLOW), ("q8_0", CARD_ONLY), ("q4_0", CARD_ONLY), ("tq3_0", CARD_ONLY)]:
+    sliced = {"kv": kv, "heads": (9, 1, 512), "chunk": 20, "length": 38, "tokens": 2, "leaving": {0: 1}}
+    add(RUNGS["attend"][-1], f"{kv}-two-slices", evicting_attention, HALF, tier, **sliced)
 
 for rung, kv in product(RUNGS["set_rows"], KV):
     add(rung, kv, set_rows, SAME_BYTES, quick_if(kv == "q4_0"), kv=kv, tokens=6, kv_heads=2, chunk=3, size=64)
@@ -318,6 +375,113 @@ for rung, kv in product(RUNGS["set_rows"], KV):
 for rung in RUNGS["qk_scores"]:
     add(rung, "small", qk_scores, chunks=3, layers=2, heads=(2, 1, 40))
     add(rung, "real", qk_scores, FLOAT32, LARGE, chunks=300, layers=16, heads=(24, 4, 256))
+
+
+# tq3_0 takes only multiples of 128 as its head size, so few of the shapes above suit it.
+
+
+def tq3_edges(rng, **sizes):
+    """Rows whose rotation lies within rounding of the thresholds, and rows that nearly count as zeros."""
+    rows, x, slots = set_rows(rng, "tq3_0", **sizes)
+    edges = np.float32([*np.tile(THRESHOLDS, 10), *[0] * 58])
+    edges[-1] = np.sqrt(1 - edges @ edges)
+    x[2, 0] = 3 * randomised_hadamard(np.resize(edges, x.shape[2]), inverse=True)
+    x[3, 0] = np.resize([1e-10, *[0] * 127, -1.1e-10, *[0] * 127], x.shape[2])
+    x[4, 0] = 1
+    return rows, x, slots
+
+
+tq3 = {"kv": "tq3_0"}
+add("set_rows", "tq3_0", tq3_edges, SAME_BYTES, tokens=5, kv_heads=1, chunk=3, size=128)
+add("set_rows", "tq3_0-three-groups", tq3_edges, SAME_BYTES, SLOW, tokens=5, kv_heads=2, chunk=3, size=384)
+add("set_rows", "tq3_0-real", tq3_edges, SAME_BYTES, LARGE, tokens=2000, kv_heads=4, chunk=64, size=256)
+add("get_rows", "tq3_0", lambda rng: (full_rows(rng, "tq3_0", 2, 1, 1, 256), ints(1)), SAME_BYTES)
+add("key_means", "tq3_0", lambda rng: (full_rows(rng, "tq3_0", 2, 1, 3, 256),), FLOAT32, SLOW)
+for size, tolerance in [(128, HALF), (256, HALF), (384, FLOAT32)]:
+    small = {"recent": 3, "heads": (2, 1, size), "chunks": 2, "chunk": 5, "pairs": 20}
+    add("scan_chunks", f"tq3_0-{size}", scan, tolerance, SLOW, **tq3, **small)
+real = {"recent": 32, "heads": (24, 4, 256), "chunks": 16, "chunk": 64, "pairs": 32}
+add("scan_chunks", "tq3_0-real", scan, HALF, LARGE, **tq3, **real)
+for size in [128, 256, 384, 512]:
+    attend("decode", quick_if(size == 128), "tq3_0", (3, 1, size), chunk=16, length=37, evicted=[1])
+attend("prefill", SLOW, "tq3_0", (5, 1, 128), chunk=24, length=33, tokens=7, window=18)
+for heads in [(24, 4, 256), (48, 8, 128), (16, 2, 512)]:
+    attend("real-decode", LARGE, "tq3_0", heads, chunk=64, length=9001, evicted=range(1, 20))
+    attend("real-prefill", LARGE, "tq3_0", heads, chunk=64, length=2048, tokens=64, evicted=[3])
+add("attend_more", "tq3_0", attend_more, HALF, SLOW, heads=(2, 1, 128), **tq3, **short)
+for number, size in [*product(range(1, 7), [128]), (7, 256), (7, 512), (9, 128), (9, 256)]:
+    small = {"heads": (2, 1, size), "chunk": 3, "length": 8, "tokens": 2, "window": 6}
+    add(RUNGS["attend"][number - 1], f"tq3_0-{size}", attention, FLOAT32 if number < 7 else HALF, SLOW, **tq3, **small)
+
+
+# Quantised weights. A kernel sees a format only through `pieces.py`, so the simulator tries each format on few kernels.
+
+
+def matrix(rng, kind, *shape, exact=False):
+    if kind in WEIGHTS:
+        return normal(rng, *shape, dtype=WEIGHTS[kind], deviation=shape[-1] ** -0.5)
+    return replace(random_matrix(kind, shape, shape[-1] ** -0.5, int(rng.integers(1000))), exact=exact)
+
+
+def quantised(rng, kinds, tokens, outputs, inputs, exact=False):
+    weights = [matrix(rng, kind, count, inputs, exact=exact) for count, kind in zip(outputs, cycle(kinds))]
+    return strided(rng, tokens, inputs), *weights
+
+
+def quantised_mlp(rng, kinds, tokens, width, inner, exact=False, experts=(), top_k=None):
+    shapes = [(inner, width), (inner, width), (width, inner)]
+    weights = [matrix(rng, kind, *experts, *shape, exact=exact) for shape, kind in zip(shapes, cycle(kinds))]
+    if not experts:
+        return strided(rng, tokens, width), *weights, "silu"
+    chosen = np.array([rng.permutation(*experts)[:top_k] for _ in range(tokens)], np.int32)
+    return strided(rng, tokens, width), chosen, normal(rng, tokens, top_k), *weights, "silu"
+
+
+def quantised_table(rng, kind, rows, width):
+    return matrix(rng, kind, rows, width), ints(rows - 1, 0, 1, 1)
+
+
+def add_quantised(op, name, make, tier, tokens, exact=False, **settings):
+    """An MLP rounds twice, and its gate passes an error on enlarged."""
+    if exact or (op == "mix_experts" and tokens < 32):
+        tolerance = FLOAT32
+    else:
+        tolerance = INTEGERS if tokens == 1 else HALF if tokens <= 96 or op == "mix_experts" else BFLOAT
+        tolerance *= 2 if make is quantised_mlp else 1
+    add(op, f"{name}-{tokens}{'-exact' * exact}", make, tolerance, tier, tokens=tokens, exact=exact, **settings)
+
+
+for kind, stored in WEIGHT_FORMATS.items():
+    block, large = stored.block_weights, LARGE if kind == "q4_k" else CARD_ONLY
+    add("embed", kind, quantised_table, SAME_BYTES, kind=kind, rows=3, width=2 * block)
+    add("embed", f"{kind}-real", quantised_table, SAME_BYTES, CARD_ONLY, kind=kind, rows=7001, width=5120)
+    add_quantised("linear", kind, quantised, quick_if(kind == "q6_k"), 1, kinds=[kind], outputs=[8], inputs=block)
+    for tokens, exact in [(1, False), (1, True), (19, False), (19, True), (100, False)]:
+        real = {"kinds": [kind], "outputs": [1028], "inputs": 6400 + block}
+        add_quantised("linear", f"{kind}-real", quantised, large, tokens, exact, **real)
+    for tokens in [3, 200]:
+        real = {"kinds": [kind], "width": 768, "inner": 768, "experts": [5], "top_k": 4}
+        add_quantised("mix_experts", f"{kind}-real", quantised_mlp, CARD_ONLY, tokens, **real)
+for tokens, exact in [(1, False), (1, True), (3, False), (3, True), (97, False)]:
+    mixed = {"kinds": ["q5_0", "f32", "q8_0", "q5_0"], "outputs": [6, 1, 5, 4], "inputs": 160}
+    add_quantised("linears", "quantised", quantised, quick_if(tokens < 97 and not exact), tokens, exact, **mixed)
+    small = {"kinds": ["q4_0", "f16", "q8_0"], "width": 32, "inner": 32}
+    add_quantised("gated_mlp", "quantised", quantised_mlp, SLOW if tokens == 3 else CARD_ONLY, tokens, exact, **small)
+    mixed = {"kinds": ["q6_k", "q4_k", "f32", "q4_k"], "outputs": [1024, 600, 48, 47], "inputs": 5120}
+    add_quantised("linears", "quantised-real", quantised, CARD_ONLY, tokens, exact, **mixed)
+    real = {"kinds": ["q4_k", "q5_k", "q6_k"], "width": 512, "inner": 17408}
+    add_quantised("gated_mlp", "quantised-real", quantised_mlp, CARD_ONLY, tokens, exact, **real)
+    real = {"kinds": ["q4_k", "bf16", "q5_0"], "width": 2816, "inner": 704, "experts": [6], "top_k": 3}
+    add_quantised("mix_experts", "quantised-real", quantised_mlp, CARD_ONLY, tokens, exact, **real)
+add_quantised("linear", "two-tiles", quantised, SLOW, 17, kinds=["q4_k"], outputs=[33], inputs=256)
+small = {"width": 32, "inner": 32, "experts": [2], "top_k": 1}
+add_quantised("mix_experts", "quantised", quantised_mlp, SLOW, 1, kinds=["q4_0", "f32", "q8_0"], **small | {"top_k": 2})
+add_quantised("mix_experts", "quantised", quantised_mlp, SLOW, 35, kinds=["q4_1"], **small)
+
+for number, rung in enumerate(rungs("linear", "quantised"), start=1):
+    one_token, tolerance = {"kinds": ["q4_k"], "tokens": 1}, FLOAT32 if number < 4 else INTEGERS
+    add(rung, "small", quantised, tolerance, outputs=[8], inputs=256, **one_token)
+    add(rung, "real", quantised, tolerance, CARD_ONLY, outputs=[1025], inputs=17408, **one_token)
 
 
 def random_paths(rng, nodes):
@@ -359,7 +523,7 @@ for kv in KV:
         "tree_attend",
         f"{kv}-real",
         tree_attend,
-        FLOAT32,
+        FLOAT32 if kv == "f32" else HALF,
         LARGE,
         kv=kv,
         heads=(24, 4, 256),
@@ -367,9 +531,18 @@ for kv in KV:
         chunk=64,
         length=999,
     )
+add("tree_attend", "tq3_0", tree_attend, HALF, SLOW, **small | {"kv": "tq3_0", "heads": (2, 1, 128)})
 add("tree_attend", "window", tree_attend, kv="f32", heads=(2, 2, 8), nodes=6, chunk=4, length=13, window=2)
-add("tree_conv", "small", tree_conv, tokens=7, channels=9, taps=4)
-add("tree_conv", "real", tree_conv, FLOAT32, LARGE, tokens=23, channels=10240, taps=4)
+for window, length in product([6, 7, 9, 20], [1, 13]):
+    windowed = {"kv": "f32", "heads": (1, 1, 8), "nodes": 6, "chunk": 4, "length": length, "window": window}
+    add("tree_attend", f"window-{window}-after-{length}", tree_attend, **windowed)
+halves = {"kv": "f16", "heads": (2, 1, 64), "nodes": 5, "chunk": 4, "length": 21}
+add("tree_attend", "tensor-cores", tree_attend, HALF, SLOW, **halves)
+add("tree_attend", "tensor-cores-window", tree_attend, HALF, SLOW, **halves, window=12)
+real = {"kv": "f16", "heads": (32, 16, 256), "nodes": 23, "chunk": 64, "length": 1500, "window": 1024}
+add("tree_attend", "real-window", tree_attend, HALF, CARD_ONLY, **real)
+add("tree_conv", "small", tree_conv, tokens=7, channels=9, conv_size=4)
+add("tree_conv", "real", tree_conv, FLOAT32, LARGE, tokens=23, channels=10240, conv_size=4)
 add("tree_delta_rule", "odd", tree_delta_rule, tokens=4, key_heads=1, heads=2, key_size=6, value_size=5)
 real = {"tokens": 23, "key_heads": 16, "heads": 48, "key_size": 128, "value_size": 128}
 add("tree_delta_rule", "real", tree_delta_rule, FLOAT32, LARGE, **real)

@@ -2,13 +2,16 @@
 
 import multiprocessing
 import os
+import re
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import lru_cache
 
 import numpy as np
 from kernel_cases import CASES
 
 from refimpl import ops as numpy_ops
+from refimpl.ops.formats.weights import QuantisedMatrix
 
 
 def switch_simulator_on():
@@ -42,11 +45,24 @@ def owner(array):
 
 
 def twin(name):
-    """An op by its name, or one rung of it by "op/rung"."""
+    """An op by its name, one rung of it by "op/rung", or that of `precise=False` by "op/one_term"."""
     from cuda_kernels import ops
+    from cuda_kernels.ops import one_term
 
     op, _, rung = name.partition("/")
-    return ops.LADDERS[op][rung] if rung else getattr(ops, op)
+    function = {"": getattr(ops, op), "one_term": getattr(one_term.OPS, op), **ops.LADDERS.get(op, {})}[rung]
+    return lambda *arguments, **options: function(*map(packed, arguments), **options)
+
+
+@lru_cache(maxsize=8)  # a graph cannot record the packing, so it must find the matrices of its first run
+def _pack(matrix):
+    from cuda_kernels.ops.quantised.packing import pack
+
+    return pack(matrix)
+
+
+def packed(argument):
+    return _pack(argument) if isinstance(argument, QuantisedMatrix) else argument
 
 
 def in_simulator(op, *arguments, **options):
@@ -97,6 +113,13 @@ def assert_close(actual, expected, tolerance, what="the result"):
             f"{what} is wrong in {wrong.sum()} of {wrong.size} places; "
             f"at {place} it is {actual[place]!r} and should be {expected[place]!r}"
         )
+
+
+def fits_the_card(name):
+    """Rung 9's tiles for heads of 512 take more shared memory than sm_75 has."""
+    from cuda_kernels.runtime import backend
+
+    return not re.search("rung9.*two-slices", name) or backend().shared_bytes > 64 << 10
 
 
 def check_case(run, name):

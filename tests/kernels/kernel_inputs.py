@@ -3,7 +3,7 @@
 import numpy as np
 
 from refimpl import ops
-from refimpl.ops.formats import FORMATS
+from refimpl.ops.formats.kv import FORMATS
 from refimpl.ops.types import BlockTable, Rows
 
 
@@ -29,7 +29,7 @@ def poisoned_rows(kv, blocks, kv_heads, chunk, size, gap=48):
     stored = FORMATS[kv]
     length = kv_heads * chunk * stored.row_bytes(size)
     memory = np.full((blocks, gap + length + -length % 16), 0xFF, np.uint8)
-    codes_end = gap + kv_heads * chunk * size * stored.bits // 8
+    codes_end = gap + kv_heads * chunk * stored.code_bytes(size)
     codes = memory[:, gap:codes_end].view(stored.code_dtype).reshape(blocks, kv_heads, chunk, -1)
     scales = memory[:, codes_end : gap + length].view(np.float16)
     return Rows(kv, codes, scales.reshape(blocks, kv_heads, chunk, stored.scales_per_row(size)))

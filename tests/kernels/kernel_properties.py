@@ -10,7 +10,7 @@ from kernel_inputs import attention, full_rows, ints, normal, poisoned_rows
 from ml_dtypes import bfloat16
 
 from refimpl import ops
-from refimpl.errors import KVFlashError
+from refimpl.support.errors import KVFlashError
 
 
 def placement_changes_no_bit(run, **settings):
@@ -63,9 +63,9 @@ def nan_logits_still_choose_real_experts(run):
         assert_close(run("route", logits, 5, scoring)[0], ops.route(logits, 5, scoring)[0], 0)
 
 
-def nan_in_a_visible_row_is_not_hidden(run):
+def nan_in_a_visible_row_is_not_hidden(run, formats=(("f32", 8), ("q8_0", 64))):
     rng = np.random.default_rng(0)
-    for kv, size in [("f32", 8), ("q8_0", 64)]:
+    for kv, size in formats:
         q, keys, values, table, *rest = attention(rng, kv, (1, 1, size), chunk=4, length=6)
         row = normal(rng, 1, 1, size)
         row[0, 0, 3] = np.nan
@@ -74,6 +74,19 @@ def nan_in_a_visible_row_is_not_hidden(run):
     query, summaries = CASES["qk_scores-small"].arguments()
     summaries[0, 0, 0, 0] = np.nan
     assert np.isnan(run("qk_scores", query, summaries)).tolist() == [True, False, False]
+
+
+def tq3_0_has_these_properties_too(run):
+    """Apart, as its wide heads are slow to simulate."""
+    nan_in_a_visible_row_is_not_hidden(run, [("tq3_0", 128)])
+    placement_changes_no_bit(run, kv="tq3_0", heads=(1, 1, 128), chunk=4, length=14)
+    rows, x, slots = CASES["set_rows-tq3_0"].arguments()
+    run("set_rows", rows, x[:2], ints(-1, 9), trusted=True)
+    assert (owner(rows.codes) == 0xFF).all()
+    with pytest.raises(KVFlashError, match="this rung does not store tq3_0"):
+        run(RUNGS["set_rows"][0], rows, x, slots)
+    with pytest.raises(KVFlashError, match="multiple of 128, not 64"):
+        run("rotate", x[..., :64], "randomised")
 
 
 def scores_ignore_a_chunks_place_in_the_batch(run, scan="scan_chunks-f16", qk="qk_scores-small"):
@@ -120,7 +133,18 @@ def bad_arguments_are_refused(run):
             run(CASES[name].op, *arguments)
 
 
+def an_expert_that_does_not_exist_is_not_fetched_or_counted(run):
+    (_, homes, hot, cold, parts), uses = CASES["fetch_experts-one-token"].arguments(), np.zeros(7, np.int64)
+    chosen, expected = np.int32([[5, 7], [-1, 5]]), np.concatenate(parts, axis=1)
+    expected[5] = np.concatenate([hot, cold])[homes[5]]
+    run("fetch_experts", chosen, homes, hot, cold, parts)
+    run("count_uses", chosen, uses)
+    assert_close(np.concatenate(parts, axis=1), expected, 0)
+    assert uses.tolist() == [0, 0, 0, 0, 0, 2, 0]
+
+
 PROPERTIES = [
+    an_expert_that_does_not_exist_is_not_fetched_or_counted,
     a_slot_outside_the_pool_is_refused_or_if_trusted_not_written,
     a_row_that_does_not_exist_reads_as_nan,
     nan_logits_still_choose_real_experts,

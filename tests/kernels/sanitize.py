@@ -9,10 +9,11 @@ import sys
 
 import cupy
 from kernel_cases import CASES
-from kernel_harness import check_case, on_gpu
+from kernel_harness import check_case, fits_the_card, on_gpu
 
 cupy.cuda.set_allocator(None)
-chosen = [name for name in CASES if re.search(sys.argv[1] if sys.argv[1:] else "^(?!.*real)", name)]
+wanted = sys.argv[1] if sys.argv[1:] else "^(?!.*real)"
+chosen = [name for name in CASES if re.search(wanted, name) and fits_the_card(name)]
 for name in chosen:
     print(name, flush=True)
     check_case(on_gpu, name)

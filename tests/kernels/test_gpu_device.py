@@ -7,6 +7,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,16 +15,17 @@ from kernel_harness import assert_close
 from kernel_inputs import normal
 from ml_dtypes import bfloat16
 
+from cuda_kernels.cards import CARDS, acting_as
 from refimpl.bench import attention as bench
 from refimpl.cli.main import main
 from refimpl.decoding.sampling import Sampler
 from refimpl.device import CpuDevice, open_device
-from refimpl.errors import KVFlashError
+from refimpl.support.errors import KVFlashError
 
 ROOT = Path(__file__).parents[2]
 OPEN = """
 from refimpl.device import open_device
-from refimpl.errors import KVFlashError
+from refimpl.support.errors import KVFlashError
 try:
     open_device("cuda")
 except KVFlashError as error:
@@ -54,6 +56,24 @@ def test_the_simulator_is_no_gpu():
 
 def test_importing_the_package_needs_no_extra():
     assert python("import sys, cuda_kernels; print({'cupy', 'numba.cuda'} & set(sys.modules))") == "set()\n"
+
+
+def test_a_card_acts_only_as_one_that_it_can_stand_in_for(monkeypatch):
+    monkeypatch.delenv("KVFLASH_AS_CARD", raising=False)
+    assert acting_as(CARDS["sm_90"]) == CARDS["sm_90"]
+    monkeypatch.setenv("KVFLASH_AS_CARD", "sm_86")
+    assert acting_as(CARDS["sm_90"]) == ((8, 6), 101_376)
+    for name in ["sm_89", "sm_80", "3090"]:  # later; with more shared memory; unknown
+        monkeypatch.setenv("KVFLASH_AS_CARD", name)
+        with pytest.raises(KVFlashError, match=r"can act only as sm_75, sm_86$"):
+            acting_as(CARDS["sm_86"])
+
+
+@needs_gpu
+def test_a_card_that_acts_as_another_says_so_and_takes_its_limits():
+    code = "from cuda_kernels import open_gpu, runtime; name = open_gpu().description; card = runtime.backend(); "
+    code += "print(name, card.capability, card.shared_bytes, card.starts_early)"
+    assert python(code, KVFLASH_AS_CARD="sm_75").endswith(" acting as sm_75 (7, 5) 65536 False\n")
 
 
 def run_bench(*words):
@@ -154,6 +174,16 @@ def test_one_copy_gathers_rows_with_gaps_between_them(gpu):
 
 
 @needs_gpu
+@pytest.mark.parametrize(("start", "size"), [(32, 16), (4096, 65536), (6, 10)])
+def test_a_gatherer_brings_part_of_every_row_and_writes_nothing_else(gpu, start, size):
+    host, rows = gpu.host_memory(9 * 80_000).reshape(9, -1), gpu.zeros((6, size + 32), np.uint8)
+    host[:] = np.random.default_rng(0).integers(256, size=host.shape)
+    gpu.gatherer([host[6:], host[1:3]])(rows[:5, 16:-16], start)
+    gpu.await_copies()
+    assert_close(gpu.download(rows), np.pad(host[[6, 7, 8, 1, 2], start : start + size], [(0, 1), (16, 16)]), 0)
+
+
+@needs_gpu
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.7}, {"temperature": 1.5, "top_k": 40, "top_p": 0.8}])
 def test_sampling_on_the_device_picks_the_hosts_tokens(gpu, options):
     sampler, logits = Sampler(seed=3, **options), np.round(normal(np.random.default_rng(0), 250_000, deviation=3))
@@ -251,6 +281,28 @@ def test_running_out_of_memory_is_a_memory_error(gpu):
     with pytest.raises(MemoryError):
         gpu.host_memory(1 << 50)
     assert not gpu.download(gpu.zeros((3,), np.float32)).any()
+
+
+@needs_gpu
+def test_paging_goes_on_when_no_more_memory_can_be_pinned(monkeypatch, caplog):
+    import cupy
+
+    gpu, values = open_device("cuda"), np.random.default_rng(0).integers(256, size=(4, 4096), dtype=np.uint8)
+    pinned, rows = gpu.host_memory(2 * 4096).reshape(2, -1), gpu.zeros((4, 1024), np.uint8)
+    refusal = Mock(side_effect=cupy.cuda.runtime.CUDARuntimeError(2))
+    with monkeypatch.context() as patch:
+        patch.setattr(cupy.cuda, "PinnedMemory", refusal)
+        patch.setattr(cupy.cuda, "alloc_pinned_memory", refusal)
+        patch.setattr("cuda_kernels.device.gather", None)  # some systems would let it read pageable memory
+        pageable, blocks = gpu.host_memory(2 * 4096).reshape(2, -1), gpu.upload(values)
+        pageable[:] = 0
+        stall(gpu)
+        gpu.copy_out(pinned, blocks[:2])
+        gpu.copy_out(pageable, blocks[2:])
+        gpu.gatherer([pageable, pinned])(rows, 32)
+    gpu.await_copies()
+    assert_close(gpu.download(rows), values[[2, 3, 0, 1], 32:1056], 0)
+    assert refusal.call_count == 2 and caplog.text.count("pageable memory is used") == 1
 
 
 @needs_gpu

@@ -3,10 +3,13 @@
 The simulator checks no types, so only this shows that a kernel is one that a GPU can run.
 """
 
+import os
 import re
+import subprocess
+import sys
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -17,13 +20,15 @@ if find_spec("numba_cuda") is None:
     pytest.skip("compiling kernels needs the ptx extra: pip install 'kvflash[ptx]'", allow_module_level=True)
 
 from cuda_kernels import runtime
-from cuda_kernels.backends import compiler
+from cuda_kernels.backends import compiler, toolchain
 from cuda_kernels.backends.compiler import Variant, assemble, compile_ptx, kind_of
+from cuda_kernels.cards import CARDS
 from cuda_kernels.ops.activations import make_gate_kernel
 from cuda_kernels.random_weights import random_weights
-from refimpl.errors import KVFlashError
+from refimpl.support.errors import KVFlashError
 
-TURING, AMPERE, HOPPER = (7, 5), (8, 6), (9, 0)
+TURING, AMPERE, HOPPER = CARDS["sm_75"], CARDS["sm_86"], CARDS["sm_90"]
+SMALL_CARDS = ["sm_75", "sm_86", "sm_89", "sm_120"]
 # Reducing a huge angle takes a local table and float64.
 EXACT_TRIGONOMETRY = {"rope_kernel", "turn_back_kernel", "random_kernel"}
 FIRST_OF_EACH_OP = list({CASES[name].op: name for name in reversed(names(QUICK))}.values())
@@ -36,44 +41,56 @@ def compile_once(variant):
     return ptx
 
 
+class Launch(NamedTuple):
+    variant: Variant
+    shared_bytes_left: int  # for the arrays that the kernel sizes itself
+
+    @property
+    def kernel(self):
+        return self.variant.kernel
+
+
 class DryRun:
     arrays = np
     multiprocessors = 132
-    shared_bytes = 227 << 10
 
-    def __init__(self, capability):
-        self.capability, self.variants = capability, []
+    def __init__(self, card):
+        (self.capability, self.shared_bytes), self.launches = card, []
 
     def address(self, array):
         return array.ctypes.data
 
     def run(self, kernel, grid, threads, shared_bytes, arguments):
-        self.variants.append(Variant(kernel, tuple(map(kind_of, arguments)), threads, self.capability))
+        variant = Variant(kernel, tuple(map(kind_of, arguments)), threads, self.capability)
+        self.launches.append(Launch(variant, self.shared_bytes - shared_bytes))
 
     def read(self, array):
         return array
 
     def matmul(self, x, weight, onto=None):
+        assert self.capability >= (8, 0) or weight.dtype.name != "bfloat16", "this card has no such product"
         return np.zeros((len(x), len(weight)), np.float32)
 
 
-def launches(capability, function, *arguments):
-    dry_run = DryRun(capability)
+def launches(card, function, *arguments):
+    dry_run = DryRun(card)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runtime, "default_backend", lambda: dry_run)
         function(*arguments)
-    return dry_run.variants
+    return dry_run.launches
 
 
-def launches_of(name, capability):
-    return launches(capability, twin(CASES[name].twin), *CASES[name].arguments())
+def launches_of(name, card):
+    return launches(card, twin(CASES[name].twin), *CASES[name].arguments())
 
 
-def assert_compiles_well(variants):
-    for variant in variants:
+def assert_compiles_well(launches):
+    for variant, shared_bytes_left in launches:
         ptx, name = compile_once(variant), variant.kernel.py_func.__name__
-        assert ".target sm_{}{}".format(*variant.capability) in ptx and f".entry {name}(" in ptx
+        assert ".target sm_{}{}".format(*min(variant.capability, (9, 0))) in ptx and f".entry {name}(" in ptx
         assert ".extern .func" not in ptx, f"{name} calls code that nothing will link"
+        fixed = sum(map(int, re.findall(r"\.shared \.align .*\[(\d+)\];", ptx)))
+        assert fixed <= shared_bytes_left, f"{name} takes more shared memory than the card has"
         if name not in EXACT_TRIGONOMETRY:
             assert not re.search(r"\.f64", ptx), f"float64 has crept into {name}"
             assert not re.search(r"\.local", ptx), f"an array of {name} has left the registers"
@@ -86,26 +103,15 @@ def test_each_kernel_compiles(name):
     assert_compiles_well(launches_of(name, AMPERE))
 
 
-@pytest.mark.parametrize("name", ["linear-bf16-1x3x1096", "attend-f16-6-2-64-decode"])
+def test_the_gather_from_host_memory_compiles():
+    from cuda_kernels.gather import gather
+
+    assert_compiles_well(launches(TURING, gather, 0, 64, np.zeros(3, np.int64), 32))
+
+
+@pytest.mark.parametrize("name", ["linear-bf16-1x3x1096", "gated_mlp-batch", "attend-f16-6-2-64-decode"])
 def test_the_oldest_card_gets_kernels_that_it_can_run(name):
     assert_compiles_well(launches_of(name, TURING))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("lesson", [12, 13, 14, 15])
-def test_the_solutions_to_the_exercises_are_real_kernels(lesson):
-    (path,) = (Path(__file__).parents[2] / "tutorials" / "solutions").glob(f"{lesson}_*.py")
-    source, names = path.read_text(encoding="utf-8"), {}
-    exec(source[source.index("\n", source.index("CUDASIM")) : source.index("print(")], names)
-    (kernel,) = [value for value in names.values() if hasattr(value, "py_func")]
-    rows, table, pool = np.zeros((2, 32), "f4"), np.zeros(2, "i4"), np.zeros((2, 1, 4, 32), "f4")
-    arguments = {
-        12: (pool, pool[0], table),
-        13: (rows[0], rows, rows[0]),
-        14: (rows, pool, pool, table, table, 5, 0.5, rows),
-        15: (pool[0], rows, rows),
-    }[lesson]
-    assert ".entry" in compile_once(Variant(kernel, tuple(map(kind_of, arguments)), 32, AMPERE))
 
 
 def test_random_weights_compile():
@@ -113,14 +119,47 @@ def test_random_weights_compile():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [TURING, AMPERE, HOPPER], ids=["sm_75", "sm_86", "sm_90"])
+@pytest.mark.parametrize("card", [*SMALL_CARDS, "sm_90"])
 @pytest.mark.parametrize("name", names(QUICK))
-def test_quick_cases_compile_for_every_card(name, capability):
-    if capability == TURING and re.search("rung[89]", name):
-        with pytest.raises(KVFlashError, match="this rung needs"):
-            launches_of(name, capability)
-    else:
-        assert_compiles_well(launches_of(name, capability))
+def test_quick_cases_compile_for_every_card(name, card):
+    assert_compiles_well(launches_of(name, CARDS[card]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", SMALL_CARDS)
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        ("attend-f16-24-4-256-real-decode", "tensor_cores_kernel"),
+        ("attend-q4_0-11-1-256-teams", "tensor_cores_kernel"),
+        ("attend-f16-8-1-512-real-decode", "tensor_cores_kernel"),
+        ("attend-q4_0-9-3-64-real-prefill", "tensor_cores_kernel"),
+        ("attend-f16-64-8-128-real-wide-window", "shared_tiles_kernel"),
+        ("attend-q8_0-24-4-256-real-wide", "shared_tiles_kernel"),
+        ("delta_rule-real-77", "staged_delta_rule_kernel"),
+        ("qk_scores-real", "shared_queries_kernel"),
+    ],
+)
+def test_real_sizes_get_fast_kernels_that_fit_a_small_card(name, kernel, card):
+    launched = launches_of(name, CARDS[card])
+    assert kernel in [launch.kernel.py_func.__name__ for launch in launched]
+    assert_compiles_well(launched)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", SMALL_CARDS)
+def test_the_widest_heads_prefill_on_rung_9_where_two_of_their_tiles_fit(card):
+    launched = launches_of("attend-f16-8-1-512-real-prefill", CARDS[card])
+    assert launched[0].kernel.py_func.__name__ == ("tensor_cores_kernel" if card == "sm_75" else "shared_tiles_kernel")
+    assert_compiles_well(launched)
+
+
+def test_too_much_shared_memory_is_noticed():
+    with pytest.raises(KVFlashError, match=r"tensor_cores_kernel needs [\d,]+ bytes .* the card has 1,000"):
+        launches_of("attend-f16-6-2-64-decode", TURING._replace(shared_bytes=1000))
+    launch, _ = launches_of("attend-f16-6-2-64-decode", TURING)
+    with pytest.raises(AssertionError, match="more shared memory"):
+        assert_compiles_well([launch._replace(shared_bytes_left=1000)])
 
 
 @pytest.mark.slow
@@ -130,36 +169,72 @@ def test_other_cases_compile(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "capability", "kernel"),
+    ("name", "card", "kernel"),
     [
         ("attend-f16-6-2-64-decode", AMPERE, "tensor_cores_kernel"),
         ("attend-f16-5-1-64-prefill", HOPPER, "tensor_cores_kernel"),
         ("attend-q8_0-24-4-256-real-wide", HOPPER, "shared_tiles_kernel"),
-        ("attend-f16-6-2-64-decode", TURING, "split_keys_kernel"),
+        ("attend-f16-6-2-64-decode", TURING, "tensor_cores_kernel"),
         ("attend-f16-2-1-64-unaligned", HOPPER, "split_keys_kernel"),
     ],
 )
-def test_which_kernel_attends(name, capability, kernel):
-    assert launches_of(name, capability)[0].kernel.py_func.__name__ == kernel
+def test_which_kernel_attends(name, card, kernel):
+    assert launches_of(name, card)[0].kernel.py_func.__name__ == kernel
+
+
+def test_a_trees_past_goes_to_the_tensor_cores():
+    kernels = [launch.kernel.py_func.__name__ for launch in launches_of("tree_attend-tensor-cores", HOPPER)]
+    assert kernels == ["tree_attention_kernel", "tensor_cores_kernel", "join_kernel"]
 
 
 @pytest.mark.slow
 def test_float16_decoding_leaves_registers_for_combine():
-    assert ".maxnreg 224" in compile_once(launches_of("attend-f16-24-4-256-real-decode", HOPPER)[0])
+    assert ".maxnreg 224" in compile_once(launches_of("attend-f16-24-4-256-real-decode", HOPPER)[0].variant)
 
 
 def test_the_cache_key_follows_everything_that_changes_the_code(tmp_path, monkeypatch):
-    (variant,) = launches_of("gate-silu", AMPERE)
+    variant = launches_of("gate-silu", AMPERE)[0].variant
     (tmp_path / "helper.py").write_text("ONE = 1")
     monkeypatch.setattr(compiler, "PACKAGE", tmp_path)
-    monkeypatch.setattr(compiler, "_tool_versions", lambda: "1")
+    monkeypatch.setattr(compiler, "_tool_versions", compiler._tool_versions.__wrapped__)
     monkeypatch.setattr(compiler, "_sources_digest", compiler._sources_digest.__wrapped__)
 
-    changes = [{}, {"kernel": make_gate_kernel("gelu")}, {"kinds": ()}, {"threads": 64}, {"capability": HOPPER}]
+    changes = [{}, {"kernel": make_gate_kernel("gelu")}, {"kinds": ()}, {"threads": 64}, {"capability": (9, 0)}]
     keys = [compiler.cache_key(variant._replace(**change)) for change in changes]
     assert compiler.cache_key(variant) == keys[0]
     (tmp_path / "helper.py").write_text("ONE = 2")
     keys.append(compiler.cache_key(variant))
-    monkeypatch.setattr(compiler, "_tool_versions", lambda: "2")
-    keys.append(compiler.cache_key(variant))
+    for tool in ["compiler_build", "linker_release"]:
+        monkeypatch.setattr(compiler, tool, lambda: (99, 0))
+        keys.append(compiler.cache_key(variant))
     assert len(set(keys)) == len(keys)
+
+
+def test_the_compilers_build_is_the_one_that_signs_our_kernels():
+    ptx = compile_once(launches_of("gate-silu", AMPERE)[0].variant)
+    assert "V{}.{}.{}\n".format(*toolchain.compiler_build()) in ptx
+
+
+def test_the_cache_serves_only_whole_files(tmp_path, monkeypatch):
+    variant, compiled = launches_of("gate-silu", AMPERE)[0].variant, []
+    monkeypatch.setenv("KVFLASH_KERNEL_CACHE", str(tmp_path))
+    monkeypatch.setattr(compiler, "compile_ptx", lambda variant: compiled.append(variant) or compile_once(variant))
+    cubin = compiler.machine_code(variant, (8, 6))
+    assert cubin.startswith(b"\x7fELF") and compiler.machine_code(variant, (8, 6)) == cubin and len(compiled) == 1
+    (path,) = tmp_path.iterdir()
+    for length in [len(cubin) // 2, 0]:
+        path.write_bytes(cubin[:length])
+        assert compiler.machine_code(variant, (8, 6)) == cubin
+    assert len(compiled) == 3 and compiler.machine_code(variant, (9, 0)) != cubin
+
+
+@pytest.mark.slow
+def test_a_command_names_each_kernel_that_it_has_to_compile(tmp_path):
+    code = (
+        "from test_kernels_compile import *; from refimpl.cli import demo, main; "
+        "demo.run = lambda _: compiler.machine_code(launches_of('gate-silu', AMPERE)[0].variant, (8, 6)) and 0; "
+        "main.main(['demo']); main.main(['demo'])"
+    )
+    env = os.environ | {"KVFLASH_KERNEL_CACHE": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("", "kvflash: compiling gate_kernel, to keep for later runs\n")

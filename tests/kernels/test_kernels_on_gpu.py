@@ -5,9 +5,14 @@ from functools import partial
 import numpy as np
 import pytest
 from kernel_cases import CASES, HALF, KV, REAL_HEADS, SPLIT
-from kernel_harness import arrays_in, assert_close, check_case, map_arrays, on_gpu, twin
+from kernel_harness import arrays_in, assert_close, check_case, fits_the_card, map_arrays, on_gpu, twin
 from kernel_inputs import attention, ints, normal
-from kernel_properties import PROPERTIES, placement_changes_no_bit, scores_ignore_a_chunks_place_in_the_batch
+from kernel_properties import (
+    PROPERTIES,
+    placement_changes_no_bit,
+    scores_ignore_a_chunks_place_in_the_batch,
+    tq3_0_has_these_properties_too,
+)
 
 from refimpl import ops
 from refimpl.device import open_device
@@ -23,10 +28,12 @@ def gpu():
 
 @pytest.mark.parametrize("name", CASES)
 def test_twin_matches_numpy(name):
+    if not fits_the_card(name):
+        pytest.skip("this card has too little shared memory")
     check_case(on_gpu, name)
 
 
-@pytest.mark.parametrize("check", PROPERTIES)
+@pytest.mark.parametrize("check", [*PROPERTIES, tq3_0_has_these_properties_too])
 def test_property(check):
     check(on_gpu)
 

@@ -1,13 +1,16 @@
 """The twins in Numba's simulator."""
 
 import inspect
+from importlib import import_module
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from kernel_cases import CASES, QUICK, SLOW, names
 from kernel_harness import assert_close, check_case, in_simulator
-from kernel_properties import PROPERTIES, placement_changes_no_bit
+from kernel_properties import PROPERTIES, placement_changes_no_bit, tq3_0_has_these_properties_too
 
+from cuda_kernels.cards import CARDS
 from refimpl import ops
 
 
@@ -16,7 +19,35 @@ def test_twin_matches_numpy(simulate, name):
     simulate(check_case, in_simulator, name)
 
 
-@pytest.mark.parametrize("check", PROPERTIES)
+def check_case_on(card, name):
+    from cuda_kernels.runtime import backend
+
+    slabs = patch.object(import_module("cuda_kernels.ops.linear"), "SLAB_BYTES", 300)  # so that there are several
+    with slabs, patch.multiple(backend(), **CARDS[card]._asdict()):
+        check_case(in_simulator, name)
+
+
+@pytest.mark.parametrize(
+    ("card", "name"),
+    [
+        ("sm_75", "linear-bf16-3x5x37"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("sm_75", "gated_mlp-batch"),
+                ("sm_75", "attend-f16-11-1-256-wide-group"),
+                ("sm_75", "attend-f16-6-1-512-teams"),
+                ("sm_75", "attend/rung9_shared_tiles-five-warps"),
+                ("sm_86", "attend/rung9_shared_tiles-one-stack"),
+            ]
+        ),
+    ],
+)
+def test_a_small_cards_kernels_match_numpy(simulate, card, name):
+    simulate(check_case_on, card, name)
+
+
+@pytest.mark.parametrize("check", [*PROPERTIES, pytest.param(tq3_0_has_these_properties_too, marks=pytest.mark.slow)])
 def test_property(simulate, check):
     simulate(check, in_simulator)
 

@@ -19,8 +19,9 @@ from cuda_kernels.ops.attention import (
     rung8_tensor_cores,
     rung9_shared_tiles,
 )
-from cuda_kernels.ops.attention.problem import checked_problem
-from refimpl.ops.types import Array, BlockTable, Rows
+from cuda_kernels.ops.attention.join import join
+from cuda_kernels.ops.attention.problem import Problem, checked_problem
+from refimpl.ops.types import Array, Attended, BlockTable, Rows
 
 RUNGS: list[ModuleType] = [
     rung1_thread_per_output,
@@ -45,12 +46,22 @@ def attend(
     window: int | None = None,
 ) -> Array:
     """Queries [T, H, D] at consecutive positions [T] read the table's chunks -> [T, H, D]."""
-    problem, kv = checked_problem(q, keys, values, table, positions, scale, window), keys.format
+    problem = checked_problem(q, keys, values, table, positions, scale, window)
+    return best_rung(problem, keys.format).run(problem, keys.format)
+
+
+def attend_more(
+    so_far: Attended, q: Array, keys: Rows, values: Rows, table: BlockTable, positions: Array, scale: float
+) -> None:
+    """Take the table's chunks into `so_far`, in place. To a rung's splits, `so_far` is just one more."""
+    problem = checked_problem(q, keys, values, table, positions, scale, None)
+    join(so_far, best_rung(problem, keys.format).run_splits(problem, keys.format))
+
+
+def best_rung(problem: Problem, kv: str) -> ModuleType:
     if rung9_shared_tiles.serves(problem, kv) and rung9_shared_tiles.pays(problem):
-        return rung9_shared_tiles.run(problem, kv)
-    if rung8_tensor_cores.serves(problem, kv):
-        return rung8_tensor_cores.run(problem, kv)
-    return rung5_split_keys.run(problem, kv)  # for every format, shape and card
+        return rung9_shared_tiles
+    return rung8_tensor_cores if rung8_tensor_cores.serves(problem, kv) else rung5_split_keys  # 5 serves every case
 
 
 def on_rung(

@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-from cuda_kernels.checks import INT32, MAX_HEAD_SIZE, expect, expect_groups, expect_rows, require
-from cuda_kernels.dialect import Kernel, block_index, device_function, int32, thread_index, uint32
+from cuda_kernels.checks import INT32, expect, expect_groups, expect_rows, require
+from cuda_kernels.dialect import device_function, int32, uint32
 from cuda_kernels.ops.formats import Stored, stored
-from cuda_kernels.runtime import launch, threads_for
-from refimpl.errors import whole_number
 from refimpl.ops.types import Array, BlockTable, Rows
+from refimpl.support.errors import whole_number
 
 NO_WINDOW = 2**31  # wider than any text
 
@@ -45,24 +44,9 @@ def group_size(problem: Problem) -> int:
     return problem.q.shape[1] // problem.keys.codes.shape[1]
 
 
-def launch_per_head(kernel: Kernel, problem: Problem, splits: int, *others: object) -> None:
-    """A thread block for each token, query head and split, with a thread for each dimension."""
-    tokens, heads, size = problem.q.shape
-    launch(kernel, (tokens, heads, splits), threads_for(size, most=MAX_HEAD_SIZE), problem, *others)
-
-
-@device_function
-def own_output(problem: Problem) -> tuple[int, int, int]:
-    """This thread's token, head and dimension under `launch_per_head`.
-
-    The spare threads of the last warp repeat the last dimension, since barriers and shuffles need them too.
-    """
-    token, head, _ = block_index()
-    return token, head, min(thread_index(), problem.q.shape[2] - 1)
-
-
 @device_function
 def kv_head_of(problem: Problem, head: int) -> int:
+    """The KV head that a query head reads, under grouped-query attention."""
     return head * problem.keys.codes.shape[1] // problem.q.shape[1]
 
 

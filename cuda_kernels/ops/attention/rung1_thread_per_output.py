@@ -7,58 +7,54 @@ Cost, for S keys: each of a query head's D threads reads every key twice, 2 * S 
 """
 
 import math
-from functools import cache
 
-from cuda_kernels.dialect import LOWEST, ZERO, DeviceFunction, Kernel, cuda, device_function, specialised
-from cuda_kernels.ops.attention.problem import Problem, kv_head_of, launch_per_head, own_output, visible_rows
-from cuda_kernels.ops.formats import READERS, Place
-from cuda_kernels.runtime import empty
+from cuda_kernels.checks import MAX_HEAD_SIZE
+from cuda_kernels.dialect import LOWEST, ZERO, Kernel, block_index, cuda, specialised, thread_index
+from cuda_kernels.ops.attention.problem import Problem, kv_head_of, visible_rows
+from cuda_kernels.ops.formats import READERS
+from cuda_kernels.runtime import empty, launch, threads_for
 from refimpl.ops.types import Array
-
-
-@cache
-def make_score(kv: str) -> DeviceFunction:
-    read = READERS[kv]
-
-    @device_function
-    def score(problem: Problem, query: Array, place: Place) -> float:
-        product = ZERO
-        for dim in range(len(query)):
-            product += query[dim] * read(problem.keys, place, dim)
-        return product * problem.scale
-
-    return score
 
 
 @specialised
 def make_kernel(kv: str) -> Kernel:
-    read, score = READERS[kv], make_score(kv)
+    read = READERS[kv]
 
     @cuda.jit
     def thread_per_output_kernel(problem: Problem, out: Array) -> None:
-        token, head, dim = own_output(problem)
+        token, head, _ = block_index()
         query, kv_head = problem.q[token, head], kv_head_of(problem, head)
+        dim = min(thread_index(), len(query) - 1)  # the spare threads of the last warp repeat the last dimension
 
-        top = LOWEST
+        top = LOWEST  # the highest score
+        total = weighted = ZERO  # the sums of exp(score - top), and of that times the value
         for entry in range(len(problem.table.blocks)):
             block, first, stop = visible_rows(problem, token, entry)
             for row in range(first, stop):
-                top = max(top, score(problem, query, (block, kv_head, row)))
+                product = ZERO
+                for index in range(len(query)):
+                    product += query[index] * read(problem.keys, (block, kv_head, row), index)
+                top = max(top, product * problem.scale)
 
-        total = weighted = ZERO
         for entry in range(len(problem.table.blocks)):
             block, first, stop = visible_rows(problem, token, entry)
             for row in range(first, stop):
-                weight = math.exp(score(problem, query, (block, kv_head, row)) - top)
+                product = ZERO
+                for index in range(len(query)):
+                    product += query[index] * read(problem.keys, (block, kv_head, row), index)
+                score, value = product * problem.scale, read(problem.values, (block, kv_head, row), dim)
+                weight = math.exp(score - top)
                 total += weight
-                weighted += weight * read(problem.values, (block, kv_head, row), dim)
-        if cuda.threadIdx.x == dim:
+                weighted += weight * value
+
+        if thread_index() == dim:
             out[token, head, dim] = weighted / total
 
     return thread_per_output_kernel
 
 
 def run(problem: Problem, kv: str) -> Array:
-    out = empty(*problem.q.shape)
-    launch_per_head(make_kernel(kv), problem, 1, out)
+    tokens, heads, size = problem.q.shape
+    out = empty(tokens, heads, size)
+    launch(make_kernel(kv), (tokens, heads), threads_for(size, most=MAX_HEAD_SIZE), problem, out)
     return out

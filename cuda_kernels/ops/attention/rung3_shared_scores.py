@@ -6,71 +6,55 @@ then each adds all the tile's values to its own dimension.
 Saves a factor of D in the reads of keys: S * D are left for each query head.
 """
 
-from collections.abc import Callable
-from functools import cache
-
-from cuda_kernels.dialect import DeviceFunction, Kernel, cuda, device_function, float32, specialised, thread_index
-from cuda_kernels.ops.attention.problem import Problem, kv_head_of, launch_per_head, own_output, visible_rows
-from cuda_kernels.ops.attention.rung1_thread_per_output import make_score
-from cuda_kernels.ops.attention.rung2_online_softmax import Running, add_key, before_any_key, write_output
-from cuda_kernels.ops.formats import READERS, Place
-from cuda_kernels.runtime import empty
+from cuda_kernels.checks import MAX_HEAD_SIZE
+from cuda_kernels.dialect import LOWEST, ZERO, Kernel, block_index, cuda, float32, specialised, thread_index
+from cuda_kernels.ops.attention.problem import Problem, kv_head_of, visible_rows
+from cuda_kernels.ops.formats import READERS
+from cuda_kernels.primitives import fast_exp
+from cuda_kernels.runtime import empty, launch, threads_for
 from refimpl.ops.types import Array
 
 TILE = 64  # keys
 
 
-def thread_per_key(kv: str) -> DeviceFunction:
-    score = make_score(kv)
+@specialised
+def make_kernel(kv: str) -> Kernel:
+    read = READERS[kv]
 
-    @device_function
-    def score_tile(problem: Problem, query: Array, first: Place, scores: Array) -> None:
-        block, kv_head, row = first
-        for key in range(thread_index(), len(scores), cuda.blockDim.x):
-            scores[key] = score(problem, query, (block, kv_head, row + key))
-
-    return score_tile
-
-
-@cache
-def make_absorb(kv: str, scoring: Callable[[str], DeviceFunction]) -> DeviceFunction:
-    read, score_tile = READERS[kv], scoring(kv)
-
-    @device_function
-    def absorb(problem: Problem, rows: tuple[int, int, int], running: Running) -> Running:
-        """Add the rows (block, first, stop) to this thread's output. The whole thread block must call it."""
-        scores = cuda.shared.array(TILE, float32)
-        (token, head, dim), (block, first, stop) = own_output(problem), rows
-        kv_head = kv_head_of(problem, head)
-        for row in range(first, stop, TILE):
-            count = min(TILE, stop - row)
-            score_tile(problem, problem.q[token, head], (block, kv_head, row), scores[:count])
-            cuda.syncthreads()  # no thread reads a score before it is written
-            for key in range(count):
-                running = add_key(running, scores[key], read(problem.values, (block, kv_head, row + key), dim))
-            cuda.syncthreads()  # nor writes the next tile's while another still reads these
-        return running
-
-    return absorb
-
-
-def kernel_around(absorb: DeviceFunction) -> Kernel:
     @cuda.jit
     def shared_scores_kernel(problem: Problem, out: Array) -> None:
-        (token, _, _), running = own_output(problem), before_any_key()
+        token, head, _ = block_index()
+        query, kv_head = problem.q[token, head], kv_head_of(problem, head)
+        dim = min(thread_index(), len(query) - 1)  # the spare threads of the last warp repeat the last dimension
+        scores = cuda.shared.array(TILE, float32)
+
+        top = LOWEST  # the highest score so far
+        total = weighted = ZERO  # the sums of exp(score - top), and of that times the value
         for entry in range(len(problem.table.blocks)):
-            running = absorb(problem, visible_rows(problem, token, entry), running)
-        write_output(problem, running, out)
+            block, first, stop = visible_rows(problem, token, entry)
+            for row in range(first, stop, TILE):
+                count = min(TILE, stop - row)
+                for key in range(thread_index(), count, cuda.blockDim.x):  # a thread for each key
+                    product = ZERO
+                    for index in range(len(query)):
+                        product += query[index] * read(problem.keys, (block, kv_head, row + key), index)
+                    scores[key] = product * problem.scale
+                cuda.syncthreads()  # no thread reads a score before it is written
+                for key in range(count):
+                    score, value = scores[key], read(problem.values, (block, kv_head, row + key), dim)
+                    new_top = max(top, score)
+                    shrink, weight = fast_exp(top - new_top), fast_exp(score - new_top)
+                    top, total, weighted = new_top, total * shrink + weight, weighted * shrink + weight * value
+                cuda.syncthreads()  # nor writes the next tile's while another still reads these
+
+        if thread_index() == dim:
+            out[token, head, dim] = weighted / total
 
     return shared_scores_kernel
 
 
-@specialised
-def make_kernel(kv: str) -> Kernel:
-    return kernel_around(make_absorb(kv, thread_per_key))
-
-
 def run(problem: Problem, kv: str) -> Array:
-    out = empty(*problem.q.shape)
-    launch_per_head(make_kernel(kv), problem, 1, out)
+    tokens, heads, size = problem.q.shape
+    out = empty(tokens, heads, size)
+    launch(make_kernel(kv), (tokens, heads), threads_for(size, most=MAX_HEAD_SIZE), problem, out)
     return out

@@ -45,20 +45,20 @@ STAGED_DIMS = 2048  # teams times head size: their queries take 32 KiB of shared
 
 
 def serves(problem: Problem, kv: str) -> bool:
-    return backend().capability >= (8, 0) and loads_as_halves(problem, kv)
+    return loads_as_halves(problem, kv)
 
 
-def _padded(width: int) -> int:
+def _padded(dims: int) -> int:
     """Floats in a row of shared memory. With a gap after every 32, a warp's writes fall in different banks."""
-    return width + width // 32 | 1
+    return dims + dims // 32 | 1
 
 
 @specialised
 def make_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: int, hopper: bool) -> Kernel:
     ahead = kv != "f16" or teams > 1  # only in float16 decoding do the warps' own loads keep the memory busy
     absorb, prefetch_tile, query_dim, mixed_dim = tile_code(kv, size, teams == 1, ahead, in_bulk=hopper)
-    width, mates, tiles_per_chunk = min(size, WIDEST), warps // teams, ceil_div(chunk, TILE)
-    slices, query_pairs, own_dims, row_length = size // width, size // 8, width // 8, _padded(width)
+    dims, mates, tiles_per_chunk = min(size, WIDEST), warps // teams, ceil_div(chunk, TILE)
+    slices, query_pairs, own_dims, row_length = size // dims, size // 8, dims // 8, _padded(dims)
     own_pairs = query_pairs // mates
 
     @device_function
@@ -112,7 +112,7 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: i
             if filled[0] <= filled[1]:
                 current = Tile((block, kv_head, row), filled, (oldest - position, min(newest - position, last)))
                 following = next_block, kv_head, tile % tiles_per_chunk * TILE
-                top, total = absorb(problem, queries, current, following, part * width, top, total, mixed)
+                top, total = absorb(problem, queries, current, following, part * dims, top, total, mixed)
             block, start = next_block, next_start
             next_block, next_start = later_entry
         return top, quad_sum(total)
@@ -134,11 +134,11 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: i
             weights[mate] = fast_exp(stats[team * mates + mate, query, 0] - top)
             total += weights[mate] * stats[team * mates + mate, query, 1]
         gain = ZERO if total == ZERO else ONE / total
-        for turn in range(width // WARP):
+        for turn in range(dims // WARP):
             dim, weighted = turn * WARP + lane, ZERO
             for mate in range(mates):
                 weighted += weights[mate] * sums[cell(team * mates + mate, query, dim)]
-            partials.mixed[token, head, split, part * width + dim] = weighted * gain
+            partials.mixed[token, head, split, part * dims + dim] = weighted * gain
         if lane == 0 and part == 0:
             partials.log_mass[token, head, split] = log_mass_of(top, total)
 
@@ -176,18 +176,27 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, teams: int, warps: i
     return tensor_cores_kernel
 
 
-def run(problem: Problem, kv: str) -> Array:
-    require(serves(problem, kv), "this rung needs sm_80, aligned rows that are not f32, and heads of 64 to 512")
+def _sums_bytes(warps: int, dims: int) -> int:
+    return 4 * warps * QUERIES * _padded(dims)
+
+
+def run_splits(problem: Problem, kv: str) -> Partials:
+    require(serves(problem, kv), "this rung needs aligned rows that are not f32, and heads of 64 to 512")
     tokens, heads, size = problem.q.shape
     _, kv_heads, chunk, _ = problem.keys.codes.shape
-    group, width = heads // kv_heads, min(size, WIDEST)
+    group, dims = heads // kv_heads, min(size, WIDEST)
     all_teams = ceil_div(tokens * group, QUERIES)
-    teams = 1 if all_teams <= WARPS // 2 else min(WARPS, STAGED_DIMS // size)  # in each thread block
-    grid = ceil_div(all_teams, teams), kv_heads * size // width
+    # Turing's 64 KiB of shared memory hold the sums and the queries of only half as many warps at the widest heads.
+    warps = WARPS if _sums_bytes(WARPS, dims) < backend().shared_bytes else WARPS // 2
+    teams = 1 if all_teams <= warps // 2 else min(WARPS, STAGED_DIMS // size) * warps // WARPS  # in each thread block
+    grid = ceil_div(all_teams, teams), kv_heads * size // dims
     splits = split_count(backend().multiprocessors, math.prod(grid), MOST_SPLITS)
 
     partials = empty_partials(problem, splits)
-    kernel = make_kernel(kv, size, chunk, group, teams, WARPS, backend().capability >= (9, 0))
-    shared_bytes = 4 * WARPS * QUERIES * _padded(width)
-    launch(kernel, (*grid, splits), WARPS * WARP, problem, partials, shared_bytes=shared_bytes)
-    return combine(partials)
+    kernel = make_kernel(kv, size, chunk, group, teams, warps, backend().capability >= (9, 0))
+    launch(kernel, (*grid, splits), warps * WARP, problem, partials, shared_bytes=_sums_bytes(warps, dims))
+    return partials
+
+
+def run(problem: Problem, kv: str) -> Array:
+    return combine(run_splits(problem, kv))

@@ -1,4 +1,4 @@
-"""Rung 9, for prefill: a thread block unpacks each tile once, into shared memory, for 128 queries or more.
+"""Rung 9, for prefill: a thread block unpacks each tile once, into shared memory, for up to 256 queries.
 
 With many queries the limit is no longer the memory but the tensor cores, and all else must keep out of their way.
 In rung 8 each warp fetched and unpacked every key for its 8 queries, and half of the first product was zeros.
@@ -34,18 +34,18 @@ from cuda_kernels.ops.attention.combine import Partials, combine, empty_partials
 from cuda_kernels.ops.attention.fragments import row_share
 from cuda_kernels.ops.attention.problem import Problem, group_size, has_left, look_up, query_at, visible_span
 from cuda_kernels.ops.attention.rung8_tensor_cores import serves as tensor_cores_serve
-from cuda_kernels.ops.attention.shared_products import KEYS, STACK, hide, pitch_of, product_code, stacks_for
-from cuda_kernels.ops.attention.tiles import WIDEST, Span, clamp
+from cuda_kernels.ops.attention.shared_products import STACK, pitch_of, product_code, slices_for, stacks_for
+from cuda_kernels.ops.attention.tiles import Span, clamp
 from cuda_kernels.ops.formats import Place, Stored
 from cuda_kernels.primitives import address, in_shared, pack_halves, quad_and_member, store_shared, store_two
 from cuda_kernels.reductions import quad_sum
 from cuda_kernels.runtime import backend, ceil_div, launch
 from refimpl.ops.types import Array
 
-WARPS, WORKERS = 8, (8, 6)  # in a thread block, and how many of them may have queries
+WARPS, WORKERS = 8, (8, 6, 4, 3, 2)  # in a thread block, and how many of them may have queries
+LONG_TILE, SHORT_TILE = 64, 32  # keys
 ROW_LANES = 8  # that share a stored row, so that together they read whole lines of the cache
 ROWS_AT_ONCE = WARPS * WARP // ROW_LANES
-TURNS = KEYS // ROWS_AT_ONCE
 QUERIES_AT_ONCE = 8  # that a warp has on their way to shared memory
 MOST_SPLITS = 16
 LOG_2 = float32(math.log(2))  # scores are kept in powers of 2, which saves a product for each
@@ -58,13 +58,24 @@ class Tile(NamedTuple):
     filled: Span  # the keys that some query of the thread block sees
 
 
-def _shared_bytes(size: int, workers: int = WARPS) -> int:
-    return (workers * stacks_for(size) * STACK + 2 * KEYS) * pitch_of(size)
+def _shared_bytes(size: int, tile_keys: int, workers: int) -> int:
+    return (workers // slices_for(size) * stacks_for(size) * STACK + 2 * tile_keys) * pitch_of(size)
+
+
+def _fit(size: int) -> tuple[int, list[int]]:
+    """The keys in a tile, and the two largest numbers of workers, that the card's shared memory has room for.
+
+    The tile shrinks first: that costs only more barriers, where fewer workers would leave tensor cores idle.
+    A head that needs slices always has the short tile, as the long one would not pass through the registers.
+    """
+    room, slices = backend().shared_bytes, slices_for(size)
+    tile_keys = LONG_TILE if slices == 1 and _shared_bytes(size, LONG_TILE, WARPS) <= room else SHORT_TILE
+    fitting = [workers for workers in WORKERS if _shared_bytes(size, tile_keys, workers) <= room]
+    return tile_keys, [workers for workers in fitting if workers % slices == 0][:2]
 
 
 def serves(problem: Problem, kv: str) -> bool:
-    size = problem.q.shape[2]
-    return tensor_cores_serve(problem, kv) and size <= WIDEST and _shared_bytes(size) <= backend().shared_bytes
+    return tensor_cores_serve(problem, kv) and bool(_fit(problem.q.shape[2])[1])
 
 
 def pays(problem: Problem) -> bool:
@@ -73,16 +84,16 @@ def pays(problem: Problem) -> bool:
 
 
 @cache
-def _mover(kv: str, size: int) -> tuple[tuple[int, ...], DeviceFunction, DeviceFunction]:
+def _mover(kv: str, size: int, tile_keys: int) -> tuple[tuple[int, ...], DeviceFunction, DeviceFunction]:
     """A tile goes through registers, in two steps, so that a product can run while its loads are on their way."""
-    shape, fetch_row, pair, dim_of = row_share(kv, size, size, ROW_LANES, once=False)
-    pitch, stores = pitch_of(size), size // ROW_LANES // 8
+    shape, fetch_row, prepare, pair, dim_of = row_share(kv, size, size, ROW_LANES, once=False)
+    pitch, stores, turns = pitch_of(size), size // ROW_LANES // 8, tile_keys // ROWS_AT_ONCE
 
     @device_function
     def fetch(rows: Stored, tile: Tile, held: Array) -> None:
         """A row that no query sees may hold NaN. The nearest one that is seen takes its place."""
         (block, kv_head, first_row), (own_row, lane) = tile.place, divmod(thread_index(), ROW_LANES)
-        for turn in range(TURNS):
+        for turn in range(turns):
             row = first_row + clamp(turn * ROWS_AT_ONCE + own_row, tile.filled)
             fetch_row(rows.codes[block, kv_head], rows.scales[block, kv_head], row, 0, lane, held[turn])
 
@@ -90,28 +101,35 @@ def _mover(kv: str, size: int) -> tuple[tuple[int, ...], DeviceFunction, DeviceF
     def unpack(held: Array, target: Address) -> None:
         own_row, lane = divmod(thread_index(), ROW_LANES)
         own = target + own_row * pitch + 2 * dim_of(lane, 0)
-        for turn in range(TURNS):
+        for turn in range(turns):
+            prepare(held[turn])
             for store in range(stores):
                 row, first = held[turn], 4 * store
                 words = pair(row, first), pair(row, first + 1), pair(row, first + 2), pair(row, first + 3)
                 store_shared(own + turn * ROWS_AT_ONCE * pitch + 2 * dim_of(0, 8 * store), *words)
 
-    return (TURNS, *shape), fetch, unpack
+    return (turns, *shape), fetch, unpack
 
 
 @specialised
-def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, workers: int) -> Kernel:
+def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, tile_keys: int, workers: int) -> Kernel:
     """All the warps move the tiles, and the first `workers` of them have queries."""
-    held_shape, fetch, unpack = _mover(kv, size)
-    multiply_keys, softmax_step, multiply_values = product_code(size, stacks)
-    pitch, block_queries = pitch_of(size), workers * stacks * STACK
-    warp_queries, tiles_per_chunk, own_pairs = stacks * STACK, ceil_div(chunk, KEYS), size // 2 // WARP
-    scores_shape, mixed_shape = (stacks, KEYS // 8, 2, 2), (stacks, size // 8, 2, 2)
+    held_shape, fetch, unpack = _mover(kv, size, tile_keys)
+    multiply_keys, hide, softmax_step, multiply_values = product_code(size, stacks, tile_keys)
+    slices, dims = slices_for(size), size // slices_for(size)
+    pitch, block_queries = pitch_of(size), workers // slices * stacks * STACK
+    warp_queries, tiles_per_chunk, own_pairs = stacks * STACK, ceil_div(chunk, tile_keys), size // 2 // WARP
+    scores_shape, mixed_shape = (stacks, tile_keys // 8, 2, 2), (stacks, dims // 8, 2, 2)
+
+    @device_function
+    def team_and_slice() -> tuple[int, int]:
+        """The warps of a team have the same queries. Up to a head size of 256, each warp is a team."""
+        return divmod(thread_index() // WARP, slices)
 
     @device_function
     def first_query() -> int:
         """Of this warp, among the KV head's queries."""
-        return block_index()[0] * block_queries + thread_index() // WARP * warp_queries
+        return block_index()[0] * block_queries + team_and_slice()[0] * warp_queries
 
     @device_function
     def span_of(problem: Problem, query: int) -> Span:
@@ -119,9 +137,9 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, workers
 
     @device_function
     def stage_queries(problem: Problem, memory: Array) -> None:
-        warp, lane = divmod(thread_index(), WARP)
+        (team, own_slice), lane = team_and_slice(), thread_index() % WARP
         words, scale = cuda.local.array((QUERIES_AT_ONCE, own_pairs), uint32), problem.scale / LOG_2
-        for first in range(0, warp_queries, QUERIES_AT_ONCE):
+        for first in range(own_slice * QUERIES_AT_ONCE, warp_queries, slices * QUERIES_AT_ONCE):
             for row in range(QUERIES_AT_ONCE):
                 query = problem.q[query_at(problem, block_index()[1], group, first_query() + first + row)]
                 for turn in range(own_pairs):
@@ -129,7 +147,7 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, workers
                     words[row, turn] = pack_halves(query[dim] * scale, query[dim + 1] * scale)
             for row in range(QUERIES_AT_ONCE):
                 for turn in range(own_pairs):
-                    memory[(warp * warp_queries + first + row) * (pitch // 4) + turn * WARP + lane] = words[row, turn]
+                    memory[(team * warp_queries + first + row) * (pitch // 4) + turn * WARP + lane] = words[row, turn]
 
     @device_function
     def find_tile(problem: Problem, number: int, earliest: Span, latest: Span) -> Tile:
@@ -137,19 +155,19 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, workers
         while True:
             entry, part = divmod(number, tiles_per_chunk)
             block, start = look_up(problem.table, entry)
-            position, last = int(start) + part * KEYS, min(KEYS, chunk - part * KEYS) - 1
+            position, last = int(start) + part * tile_keys, min(tile_keys, chunk - part * tile_keys) - 1
             filled = max(earliest[0] - position, 0), min(latest[1] - position, last)
             if not 0 <= block < len(problem.keys.codes):
                 number = -1
             if number < 0 or (filled[0] <= filled[1] and not has_left(problem.table.until, entry, earliest[1])):
-                return Tile(number, (int(block), block_index()[1], part * KEYS), position, filled)
+                return Tile(number, (int(block), block_index()[1], part * tile_keys), position, filled)
             number += cuda.gridDim.z
 
     @device_function
     def hide_unseen(problem: Problem, tile: Tile, earliest: Span, latest: Span, scores: Array) -> None:
         entry, (quad, _) = tile.number // tiles_per_chunk, quad_and_member()
-        all_see_all = latest[0] <= tile.position and tile.position + KEYS - 1 <= earliest[1]
-        if all_see_all and tile.filled[1] == KEYS - 1 and not has_left(problem.table.until, entry, latest[1]):
+        all_see_all = latest[0] <= tile.position and tile.position + tile_keys - 1 <= earliest[1]
+        if all_see_all and tile.filled[1] == tile_keys - 1 and not has_left(problem.table.until, entry, latest[1]):
             return
         for stack in range(stacks):
             for half in range(2):
@@ -160,33 +178,34 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, workers
 
     @device_function
     def hand_in(problem: Problem, stats: Array, mixed: Array, partials: Partials) -> None:
-        (_, kv_head, split), (quad, member) = block_index(), quad_and_member()
+        (_, kv_head, split), (quad, member), (_, own_slice) = block_index(), quad_and_member(), team_and_slice()
         for stack in range(stacks):
             for half in range(2):
                 query, total = first_query() + stack * STACK + half * 8 + quad, quad_sum(stats[stack, half, 1])
                 (token, head), gain = query_at(problem, kv_head, group, query), ZERO if total == ZERO else ONE / total
                 if query < len(problem.q) * group:
-                    out = address(partials.mixed[token, head, split]) + 8 * member
-                    for eighth in range(size // 8):
+                    out = address(partials.mixed[token, head, split]) + 4 * own_slice * dims + 8 * member
+                    for eighth in range(dims // 8):
                         two = mixed[stack, eighth, half]
                         store_two(out + 32 * eighth, two[0] * gain, two[1] * gain)
-                    if member == 0:
+                    if member == 0 and own_slice == 0:
                         partials.log_mass[token, head, split] = log_mass_of(stats[stack, half, 0] * LOG_2, total)
 
     @cuda.jit
     def shared_tiles_kernel(problem: Problem, partials: Partials) -> None:
         """The grid is: groups of queries; KV heads; splits."""
         memory = cuda.shared.array(0, WORDS)  # float16 rows: the queries, a tile of keys, and a tile of values
-        queries = in_shared(address(memory)) + thread_index() // WARP * warp_queries * pitch
+        team, own_slice = team_and_slice()
+        queries = in_shared(address(memory)) + team * warp_queries * pitch
         keys = in_shared(address(memory)) + block_queries * pitch
-        values = keys + KEYS * pitch
+        values = keys + tile_keys * pitch
         held = cuda.local.array(held_shape, uint32)
         scores, mixed = cuda.local.array(scores_shape, float32), cuda.local.array(mixed_shape, float32)
         stats = cuda.local.array((stacks, 2, 2), float32)  # each query's top, and this lane's part of its total
         for stack in range(stacks):
             for half in range(2):
                 stats[stack, half, 0], stats[stack, half, 1] = LOWEST, ZERO
-                for eighth in range(size // 8):
+                for eighth in range(dims // 8):
                     mixed[stack, eighth, half, 0] = mixed[stack, eighth, half, 1] = ZERO
 
         earliest = span_of(problem, block_index()[0] * block_queries)
@@ -211,15 +230,15 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, workers
             cuda.syncthreads()  # the values are there, and nobody still reads the keys
             if has_queries:
                 softmax_step(scores, stats, mixed)
-                multiply_values(scores, values, mixed)
+                multiply_values(scores, values + 2 * own_slice * dims, mixed)
         if has_queries:
             hand_in(problem, stats, mixed, partials)
 
     return shared_tiles_kernel
 
 
-def _plan(warps: int, kv_heads: int) -> tuple[int, int]:
-    """Workers and splits, for so many warps' worth of queries to each KV head.
+def _plan(warps: int, kv_heads: int, choices: list[int]) -> tuple[int, int]:
+    """Workers, from `choices`, and splits, for so many warps' worth of queries to each KV head.
 
     Thread blocks run in waves, one on each multiprocessor, and a half-empty wave takes as long as a full one. Smaller
     thread blocks and splits both fill it up. The first move the same tiles for fewer queries, and the second add
@@ -229,17 +248,23 @@ def _plan(warps: int, kv_heads: int) -> tuple[int, int]:
     def cost(plan: tuple[int, int]) -> float:
         workers, splits = plan
         waves = ceil_div(warps, workers) * kv_heads * splits / backend().multiprocessors
-        return math.ceil(waves) / splits * (0.4 + 0.6 * workers / WARPS) + 0.15 * waves
+        return math.ceil(waves) / splits * (0.4 + 0.6 * workers / choices[0]) + 0.15 * waves
 
-    return min(product(WORKERS, range(1, MOST_SPLITS + 1)), key=cost)
+    return min(product(choices, range(1, MOST_SPLITS + 1)), key=cost)
+
+
+def run_splits(problem: Problem, kv: str) -> Partials:
+    require(serves(problem, kv), "this rung needs what rung 8 does, and shared memory for two tiles")
+    (tokens, _, size), (_, kv_heads, chunk, _), group = problem.q.shape, problem.keys.codes.shape, group_size(problem)
+    warps = ceil_div(tokens * group, stacks_for(size) * STACK) * slices_for(size)
+    tile_keys, choices = _fit(size)
+    workers, splits = _plan(warps, kv_heads, choices)
+    kernel = make_kernel(kv, size, chunk, group, stacks_for(size), tile_keys, workers)
+    partials = empty_partials(problem, splits)
+    grid = ceil_div(warps, workers), kv_heads, splits
+    launch(kernel, grid, WARPS * WARP, problem, partials, shared_bytes=_shared_bytes(size, tile_keys, workers))
+    return partials
 
 
 def run(problem: Problem, kv: str) -> Array:
-    require(serves(problem, kv), f"this rung needs what rung 8 does, heads up to {WIDEST}, and much shared memory")
-    (tokens, _, size), (_, kv_heads, chunk, _), group = problem.q.shape, problem.keys.codes.shape, group_size(problem)
-    warps = ceil_div(tokens * group, stacks_for(size) * STACK)
-    workers, splits = _plan(warps, kv_heads)
-    partials, kernel = empty_partials(problem, splits), make_kernel(kv, size, chunk, group, stacks_for(size), workers)
-    grid = ceil_div(warps, workers), kv_heads, splits
-    launch(kernel, grid, WARPS * WARP, problem, partials, shared_bytes=_shared_bytes(size, workers))
-    return combine(partials)
+    return combine(run_splits(problem, kv))

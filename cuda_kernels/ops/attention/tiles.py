@@ -42,7 +42,7 @@ from cuda_kernels.primitives import (
 )
 from cuda_kernels.reductions import quad_max
 from cuda_kernels.runtime import ceil_div
-from refimpl.ops.formats import FORMATS
+from refimpl.ops.formats.kv import FORMATS
 from refimpl.ops.types import Array
 
 TILE = 16  # keys
@@ -54,7 +54,7 @@ Span = tuple[int, int]  # the first and the last, both included
 
 
 class Tile(NamedTuple):
-    """A key outside `filled` may hold NaN. The nearest one inside is read in its place, and gets a weight of 0."""
+    """A run of keys. One outside `filled` may hold NaN, so the nearest one inside is read, with a weight of 0."""
 
     place: Place  # of its first key
     filled: Span  # the keys that some query of the warp sees
@@ -96,12 +96,12 @@ class TileCode(NamedTuple):
 @cache
 def tile_code(kv: str, size: int, once: bool, ahead: bool, in_bulk: bool) -> TileCode:
     """`once`: no other warp will want these rows. `ahead`: prefetch the following tile, `in_bulk` if the card can."""
-    width = min(size, WIDEST)
-    slices, steps = size // width, width // 16  # an mma takes 16 dimensions
-    key_share, fetch_key, key_pair, key_dim = row_share(kv, size, width, 4, once)
-    value_share, fetch_value, value_pair, value_dim = row_share(kv, size, width, 8, once)
+    dims = min(size, WIDEST)
+    slices, steps = size // dims, dims // 16  # an mma takes 16 dimensions
+    key_share, fetch_key, prepare_key, key_pair, key_dim = row_share(kv, size, dims, 4, once)
+    value_share, fetch_value, prepare_value, value_pair, value_dim = row_share(kv, size, dims, 8, once)
     keys_shape, values_shape = (2, *key_share), (4, *value_share)
-    row_bytes = size * FORMATS[kv].bits // 8
+    row_bytes = FORMATS[kv].code_bytes(size)
     quantised = FORMATS[kv].quantised
     prefetch_turns = ceil_div(TILE * row_bytes, WARP * LINE)
 
@@ -144,6 +144,8 @@ def tile_code(kv: str, size: int, once: bool, ahead: bool, in_bulk: bool) -> Til
     def add_scores(queries: Array, first_pair: int, keys: Array, scores: tuple) -> tuple:
         lane = thread_index() % WARP
         s0, s1, s2, s3 = scores
+        for half in range(2):
+            prepare_key(keys[half])
         for step in range(steps):
             low, high = 2 * step, 2 * step + 1
             a0, a2 = queries[first_pair + low, lane], queries[first_pair + high, lane]
@@ -156,6 +158,8 @@ def tile_code(kv: str, size: int, once: bool, ahead: bool, in_bulk: bool) -> Til
         _, member = quad_and_member()
         b0, b1 = pack_halves(weights[0], weights[1]), pack_halves(weights[2], weights[3])
         even, odd = shuffle(shrink, 8 * member), shuffle(shrink, 8 * member + 4)  # from those two queries' quads
+        for index in range(4):
+            prepare_value(values[index])
         for step in range(steps):
             # A stored pair is two dimensions of one key. The fragment wants one dimension of two keys.
             v0, v1 = value_pair(values[0], step), value_pair(values[1], step)
@@ -187,7 +191,7 @@ def tile_code(kv: str, size: int, once: bool, ahead: bool, in_bulk: bool) -> Til
         weights = cuda.local.array(4, float32)
         scores = ZERO, ZERO, ZERO, ZERO
         for part in range(slices):
-            fetch_keys(problem, tile, part * width, keys)
+            fetch_keys(problem, tile, part * dims, keys)
             if part == slices - 1:  # before the keys are used, so that both are on their way at once
                 fetch_values(problem, tile, first_dim, values)
             issue_loads()

@@ -6,8 +6,8 @@ lie 64 KiB away, so no two lanes share a request.
 
 import math
 
-from cuda_kernels.dialect import INFINITY, ZERO, cuda, device_function, float32
-from cuda_kernels.runtime import element, empty, launch_per_element
+from cuda_kernels.dialect import INFINITY, ZERO, block_index, cuda, device_function, float32, thread_index
+from cuda_kernels.runtime import ceil_div, empty, launch, threads_for
 from refimpl.ops.types import Array
 
 SHORTEST = float32(1e-12)  # so that a vector of zeros has a cosine of 0
@@ -26,7 +26,8 @@ def better(best: float, cosine: float) -> float:
 
 @cuda.jit
 def thread_per_chunk_kernel(query: Array, summaries: Array, out: Array) -> None:
-    (layers, heads, size), (_, index) = query.shape, element()
+    layers, heads, size = query.shape
+    index = block_index()[0] * cuda.blockDim.x + thread_index()
     if index >= len(out):
         return
     total = ZERO
@@ -45,6 +46,6 @@ def thread_per_chunk_kernel(query: Array, summaries: Array, out: Array) -> None:
 
 
 def run(query: Array, summaries: Array) -> Array:
-    out = empty(len(summaries))
-    launch_per_element(thread_per_chunk_kernel, 1, len(out), query, summaries, out)
+    out, threads = empty(len(summaries)), threads_for(len(summaries))
+    launch(thread_per_chunk_kernel, (ceil_div(len(out), threads),), threads, query, summaries, out)
     return out

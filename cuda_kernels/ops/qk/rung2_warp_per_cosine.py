@@ -1,13 +1,27 @@
-"""Rung 2: a warp for each cosine, whose lanes read side by side. A second kernel takes the maxima and their mean.
+"""Rung 2: a warp for each cosine, so its loads are coalesced. A second kernel takes the maxima and their mean.
 
 Saves a factor of 32 in requests to the cache, and gives the card L * H * 32 times as many threads.
 """
 
-from cuda_kernels.dialect import INFINITY, WARP, ZERO, block_index, cuda, float32, thread_index
-from cuda_kernels.ops.qk.rung1_thread_per_chunk import better, length_from
+import math
+
+from cuda_kernels.dialect import INFINITY, WARP, ZERO, block_index, cuda, device_function, float32, thread_index
 from cuda_kernels.reductions import warp_sum
 from cuda_kernels.runtime import empty, launch
 from refimpl.ops.types import Array
+
+SHORTEST = float32(1e-12)  # so that a vector of zeros has a cosine of 0
+
+
+@device_function
+def length_from(squares: float) -> float:
+    return max(math.sqrt(squares), SHORTEST)
+
+
+@device_function
+def better(best: float, cosine: float) -> float:
+    """`max` would drop a NaN, which means "no score"."""
+    return cosine if cosine > best or cosine != cosine else best
 
 
 @cuda.jit
@@ -38,14 +52,9 @@ def mean_of_best_kernel(cosines: Array, out: Array) -> None:
         out[index] = mean
 
 
-def mean_of_best(cosines: Array) -> Array:
-    """[N, L, heads] -> [N]."""
-    out = empty(len(cosines))
-    launch(mean_of_best_kernel, out.shape, WARP, cosines, out)
-    return out
-
-
 def run(query: Array, summaries: Array) -> Array:
     cosines = empty(len(summaries), *query.shape[:2])
     launch(warp_per_cosine_kernel, cosines.shape, WARP, query, summaries, cosines)
-    return mean_of_best(cosines)
+    out = empty(len(summaries))
+    launch(mean_of_best_kernel, out.shape, WARP, cosines, out)
+    return out

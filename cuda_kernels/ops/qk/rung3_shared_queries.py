@@ -6,6 +6,8 @@ length 1. A warp then holds a summary in registers while all of them meet it.
 Saves a factor of 2 * H / G in reads of global memory, 12 in Qwen3.6-27B, and over half of the sums over a warp.
 """
 
+import math
+
 from cuda_kernels.dialect import (
     FLOATS,
     INFINITY,
@@ -20,13 +22,23 @@ from cuda_kernels.dialect import (
     specialised,
     thread_index,
 )
-from cuda_kernels.ops.qk.rung1_thread_per_chunk import better, length_from
-from cuda_kernels.ops.qk.rung2_warp_per_cosine import mean_of_best
 from cuda_kernels.reductions import warp_sum
 from cuda_kernels.runtime import ceil_div, empty, launch
 from refimpl.ops.types import Array
 
 WARPS, CHUNKS = 4, 16  # in each thread block
+SHORTEST = float32(1e-12)  # so that a vector of zeros has a cosine of 0
+
+
+@device_function
+def length_from(squares: float) -> float:
+    return max(math.sqrt(squares), SHORTEST)
+
+
+@device_function
+def better(best: float, cosine: float) -> float:
+    """`max` would drop a NaN, which means "no score"."""
+    return cosine if cosine > best or cosine != cosine else best
 
 
 @specialised
@@ -69,9 +81,25 @@ def make_kernel(each: int, group: int) -> Kernel:
     return shared_queries_kernel
 
 
+@cuda.jit
+def mean_of_best_kernel(cosines: Array, out: Array) -> None:
+    """A warp for each chunk, and a lane for each layer."""
+    (_, layers, heads), (index, _, _), total = cosines.shape, block_index(), ZERO
+    for layer in range(thread_index(), layers, WARP):
+        best = -INFINITY
+        for head in range(heads):
+            best = better(best, cosines[index, layer, head])
+        total += best
+    mean = warp_sum(total) / float32(layers)
+    if thread_index() == 0:
+        out[index] = mean
+
+
 def run(query: Array, summaries: Array) -> Array:
     chunks, layers, kv_heads, size = summaries.shape
     each, group, cosines = ceil_div(size, WARP), query.shape[1] // kv_heads, empty(chunks, layers, kv_heads)
     grid, shared_bytes = (ceil_div(chunks, CHUNKS), layers, kv_heads), 4 * group * each * WARP
     launch(make_kernel(each, group), grid, WARPS * WARP, query, summaries, cosines, shared_bytes=shared_bytes)
-    return mean_of_best(cosines)
+    out = empty(len(summaries))
+    launch(mean_of_best_kernel, out.shape, WARP, cosines, out)
+    return out

@@ -9,11 +9,11 @@ import math
 import numpy as np
 
 from cuda_kernels.dialect import LOWEST, ZERO, cuda, device_function, float32, thread_index
-from cuda_kernels.ops.hadamard import hadamard
 from cuda_kernels.ops.rope import rope
+from cuda_kernels.ops.rotation import rotate
 from cuda_kernels.ops.rows import get_rows
 from cuda_kernels.runtime import backend, ceil_div, empty, launch
-from refimpl.ops.formats import FORMATS
+from refimpl.ops.formats.kv import FORMATS
 from refimpl.ops.types import Array, Rows
 
 EACH, QUERY_THREADS, KEY_THREADS, DEPTH = 4, 8, 16, 32
@@ -80,7 +80,7 @@ def scan_kernel(grouped: Array, k: Array, scale: float, out: Array) -> None:
 def run(q: Array, keys: Rows, starts: Array, frequencies: Array, scale: float) -> Array:
     (recent, heads, size), (chunks, kv_heads, chunk, _) = q.shape, keys.codes.shape
     k = get_rows(keys, backend().arrays.arange(chunks, dtype=np.int32))
-    k = hadamard(k) if FORMATS[keys.format].quantised else k
+    k = rotate(k, FORMATS[keys.format].key_rotation, inverse=True)
     k = rope(k.reshape(chunks, -1, size), -starts, frequencies).reshape(chunks, chunk, kv_heads, size)
 
     queries = heads // kv_heads * recent

@@ -18,11 +18,11 @@ from cuda_kernels.dialect import (
     thread_index,
     uint32,
 )
-from cuda_kernels.ops.attention.fragments import DECODERS, HEAD_SIZES, row_share
+from cuda_kernels.ops.attention.fragments import HEAD_SIZES, UNPACKERS, row_share
 from cuda_kernels.ops.scanning.turn_back import turn_back
 from cuda_kernels.primitives import fast_exp, issue_loads, mma, pack_halves, quad_and_member
 from cuda_kernels.reductions import quad_max, quad_sum
-from cuda_kernels.runtime import backend, ceil_div, empty, launch
+from cuda_kernels.runtime import ceil_div, empty, launch
 from refimpl.ops.types import Array, Rows
 
 WARPS, QUERIES, KEYS = 4, 16, 8
@@ -30,7 +30,7 @@ CHUNKS = 8  # for each warp
 
 
 def serves(kv: str, size: int) -> bool:
-    return backend().capability >= (8, 0) and kv in DECODERS and size in HEAD_SIZES
+    return kv in UNPACKERS and size in HEAD_SIZES
 
 
 @device_function
@@ -49,7 +49,7 @@ def _log_mass(running: tuple[float, float]) -> float:
 
 @specialised
 def make_kernel(size: int, group: int) -> Kernel:
-    shape, fetch, pair, dim_of = row_share("f16", size, size, 4, once=False)
+    shape, fetch, _, pair, dim_of = row_share("f16", size, size, 4, once=False)
     own_pairs, (runs, words_in_a_run) = size // 8, shape
 
     @device_function

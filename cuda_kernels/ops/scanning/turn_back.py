@@ -1,4 +1,4 @@
-"""From stored keys to the float16 that the scan multiplies: unpacked, unspread and turned back, in one pass."""
+"""From stored keys to the float16 that the scan multiplies: unpacked, transformed back and turned back, in one pass."""
 
 import math
 
@@ -6,9 +6,10 @@ import numpy as np
 
 from cuda_kernels.dialect import WARP, Kernel, block_index, cuda, device_function, float32, specialised, thread_index
 from cuda_kernels.ops.formats import READERS, Stored, stored
+from cuda_kernels.ops.tq3 import FLIPS
 from cuda_kernels.primitives import rounded_product, shuffle_xor, sync_warp
 from cuda_kernels.runtime import empty, launch
-from refimpl.ops.formats import FORMATS
+from refimpl.ops.formats.kv import FORMATS
 from refimpl.ops.types import Array, Rows
 
 WARPS = 4
@@ -17,8 +18,11 @@ WARPS = 4
 @specialised
 def make_turn_back_kernel(kv: str, size: int) -> Kernel:
     """A warp takes a row, and a lane every 32nd element of it."""
-    read, quantised, each, most_pairs = READERS[kv], FORMATS[kv].quantised, size // WARP, size // 2
-    rounds_in_a_lane, gain = each.bit_length() - 1, float32(size**-0.5)
+    read, each, most_pairs = READERS[kv], size // WARP, size // 2
+    rotated, randomised = FORMATS[kv].key_rotation is not None, FORMATS[kv].key_rotation == "randomised"
+    piece = FORMATS[kv].group if randomised else size  # elements that were rotated together
+    rounds_in_a_lane, gain = (piece // WARP).bit_length() - 1, float32(piece**-0.5)
+    first_flip, second_flip = FLIPS
 
     @device_function
     def hadamard(own: Array) -> None:
@@ -49,9 +53,13 @@ def make_turn_back_kernel(kv: str, size: int) -> Kernel:
         for row in range(warp, out.shape[2], WARPS):
             for index in range(each):
                 own[index] = read(keys, (number, kv_head, row), index * WARP + lane)
-            if quantised:
+                if randomised:
+                    own[index] = second_flip(own[index], index * WARP + lane)
+            if rotated:
                 hadamard(own)
             for index in range(each):
+                if randomised:
+                    own[index] = first_flip(own[index], index * WARP + lane)
                 head[index * WARP + lane] = own[index]
             sync_warp()
             for pair in range(lane, pairs, WARP):

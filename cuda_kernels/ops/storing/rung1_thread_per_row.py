@@ -4,23 +4,16 @@ Cost: a token has only G rows, 4 in Qwen3.6-27B. Each thread makes 2 * D loads, 
 once for its peak and once for its codes.
 """
 
-from cuda_kernels.dialect import Kernel, cuda, device_function, specialised
+from cuda_kernels.dialect import Kernel, block_index, cuda, device_function, specialised, thread_index
 from cuda_kernels.ops.formats import Place, Stored, q4_0_code, q4_0_scale, q8_0_code, q8_0_scale
-from cuda_kernels.runtime import element, launch_per_element
-from refimpl.ops.formats import FORMATS, GROUP
+from cuda_kernels.runtime import ceil_div, launch, threads_for
+from refimpl.ops.formats.kv import FORMATS, GROUP
 from refimpl.ops.types import Array
 
 
 @device_function
-def place_of(rows: Stored, slot: int, head: int) -> tuple[bool, Place]:
-    """Whether the slot is in the pool, and where. An index of -1 would wrap around to the last block."""
-    blocks, _, chunk, _ = rows.codes.shape
-    return 0 <= slot < blocks * chunk, (slot // chunk, head, slot % chunk)
-
-
-@device_function
 def _peak(x: Array, first: int) -> float:
-    """A NaN wins, so that the scale passes it on."""
+    """A group's first element of largest magnitude. A NaN wins, so that the scale passes it on."""
     peak = x[first]
     for offset in range(1, GROUP):
         value = x[first + offset]
@@ -56,19 +49,17 @@ def write_q4_0(rows: Stored, place: Place, x: Array, group: int) -> None:
 WRITERS = {"f32": write_float, "f16": write_float, "q8_0": write_q8_0, "q4_0": write_q4_0}
 
 
-def units_in(size: int, kv: str) -> int:
-    return FORMATS[kv].scales_per_row(size) or size
-
-
 @specialised
 def make_kernel(kv: str) -> Kernel:
     write = WRITERS[kv]
 
     @cuda.jit
     def thread_per_row_kernel(rows: Stored, x: Array, slots: Array, units: int) -> None:
-        token, head = element()
-        inside, place = place_of(rows, slots[token], head)
-        if inside and head < x.shape[1]:
+        token, part, _ = block_index()
+        head = part * cuda.blockDim.x + thread_index()
+        (blocks, heads, chunk, _), slot = rows.codes.shape, slots[token]
+        if head < heads and 0 <= slot < blocks * chunk:  # a slot of -1 would wrap around to the last block
+            place = slot // chunk, head, slot % chunk
             for unit in range(units):
                 write(rows, place, x[token, head], unit)
 
@@ -77,4 +68,6 @@ def make_kernel(kv: str) -> Kernel:
 
 def run(rows: Stored, x: Array, slots: Array, kv: str) -> None:
     tokens, heads, size = x.shape
-    launch_per_element(make_kernel(kv), tokens, heads, rows, x, slots, units_in(size, kv))
+    units = FORMATS[kv].scales_per_row(size) or size
+    threads = threads_for(heads)
+    launch(make_kernel(kv), (tokens, ceil_div(heads, threads)), threads, rows, x, slots, units)

@@ -1,6 +1,7 @@
 """Rung 3: a warp for each group. A group has 32 elements and a warp 32 lanes, which find the peak by shuffles.
 
-Saves requests to the cache: a group is read in 1, where it took 64, and its codes are written in 1, not 32.
+Saves requests to the cache, by coalescing: a group is read in 1, where it took 64, and its codes are written in 1,
+not 32.
 """
 
 from cuda_kernels.checks import MAX_HEAD_SIZE
@@ -17,17 +18,18 @@ from cuda_kernels.dialect import (
     thread_index,
 )
 from cuda_kernels.ops.formats import Place, Stored, q4_0_code, q4_0_scale, q8_0_code, q8_0_scale
-from cuda_kernels.ops.storing.rung1_thread_per_row import place_of
+from cuda_kernels.ops.storing.tq3_writer import write_tq3_0
 from cuda_kernels.primitives import shuffle, shuffle_xor
 from cuda_kernels.reductions import warp_max
 from cuda_kernels.runtime import launch, threads_for
-from refimpl.ops.formats import GROUP
+from refimpl.ops.formats.kv import GROUP
 from refimpl.ops.types import Array
 
 
 @device_function
 def _peak(value: float) -> float:
-    magnitude = abs(value) if value == value else INFINITY  # a NaN wins, so that the scale passes it on
+    """A group's first element of largest magnitude. A NaN wins, so that the scale passes it on."""
+    magnitude = abs(value) if value == value else INFINITY
     is_largest = magnitude == warp_max(magnitude)
     first_lane = -warp_max(-float32(thread_index() % WARP) if is_largest else -INFINITY)
     return shuffle(value, int32(first_lane))
@@ -58,7 +60,7 @@ def write_q4_0(rows: Stored, place: Place, dim: int, value: float) -> None:
         rows.scales[place][dim // GROUP] = scale
 
 
-WRITERS = {"f32": write_float, "f16": write_float, "q8_0": write_q8_0, "q4_0": write_q4_0}
+WRITERS = {"f32": write_float, "f16": write_float, "q8_0": write_q8_0, "q4_0": write_q4_0, "tq3_0": write_tq3_0}
 
 
 @specialised
@@ -70,8 +72,9 @@ def make_kernel(kv: str) -> Kernel:
         (token, head, _), dim = block_index(), thread_index()
         if dim < x.shape[2]:  # a quantised row is whole groups, so no lane misses a shuffle
             value = x[token, head, dim]
-            inside, place = place_of(rows, slots[token], head)
-            if inside:
+            (blocks, _, chunk, _), slot = rows.codes.shape, slots[token]
+            place = slot // chunk, head, slot % chunk
+            if 0 <= slot < blocks * chunk:  # a slot of -1 would wrap around to the last block
                 write(rows, place, dim, value)
 
     return warp_per_group_kernel

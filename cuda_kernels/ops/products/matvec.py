@@ -4,7 +4,7 @@ from itertools import accumulate, pairwise
 
 from cuda_kernels.dialect import Kernel, block_index, cuda, device_function, specialised
 from cuda_kernels.ops.activations import ACTIVATIONS
-from cuda_kernels.ops.dot import DotPlan, make_block_dot, make_head_start, plan_dot
+from cuda_kernels.ops.products.dot import DotPlan, make_block_dot, make_head_start, plan_dot
 from cuda_kernels.runtime import ceil_div, empty, launch
 from refimpl.ops.types import Activation, Array
 

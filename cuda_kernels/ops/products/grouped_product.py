@@ -20,7 +20,7 @@ from cuda_kernels.dialect import (
     thread_index,
     uint32,
 )
-from cuda_kernels.ops.terms import TERMS
+from cuda_kernels.ops.products.terms import TERMS
 from cuda_kernels.primitives import MMA, address, keep, load_words, quad_and_member
 from cuda_kernels.runtime import allows_wide_loads, backend, ceil_div, element, empty, launch, launch_per_element
 from refimpl.ops.types import Array

@@ -52,7 +52,7 @@ class DotPlan(NamedTuple):
 def plan_dot(x: Array, *weights: Array, most_warps: int = MOST_WARPS) -> DotPlan:
     """How to multiply x [..., in] by weights [..., in] of one type."""
     dtype, inputs, capability = weights[0].dtype.name, x.shape[-1], backend().capability
-    if not (all(map(allows_wide_loads, (x, *weights))) and weights[0].itemsize == 2 and capability >= (8, 0)):
+    if not (all(map(allows_wide_loads, (x, *weights))) and weights[0].itemsize == 2):
         return DotPlan(dtype, threads_for(ceil_div(inputs, USUAL_AHEAD), most_warps * WARP), ahead=0, early=0)
     pieces = inputs // PIECE
     threads = threads_for(ceil_div(pieces, USUAL_AHEAD), most_warps * WARP)

@@ -1,1 +1,0 @@
-"""For the kernel lessons: a watcher of memory in the simulator, and the exercises' checks."""

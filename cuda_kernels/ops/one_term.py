@@ -1,0 +1,57 @@
+"""The products of `load_model(precise=False)`: a wide batch's activations are rounded to the weights' 16 bits.
+
+That leaves out the second of the two terms in `products/terms.py`, and so half of cuBLAS's work, as PyTorch does.
+A narrow batch, which waits mostly for its weights, keeps both terms. So guesses are still verified with the precision
+of a plain step.
+"""
+
+from types import SimpleNamespace
+
+from cuda_kernels import ops as precise
+from cuda_kernels.checks import expect, expect_choice
+from cuda_kernels.ops.activations import ACTIVATIONS
+from cuda_kernels.ops.linear import expect_weight, takes_terms
+from cuda_kernels.ops.products.terms import gated_split, split
+from cuda_kernels.ops.quantised.packing import PackedMatrix
+from cuda_kernels.runtime import backend
+from refimpl.ops.types import Activation, Array
+
+NARROW = 257  # tokens: the largest tree of guesses, with its root
+
+
+def linear(x: Array, weight: Array) -> Array:
+    """x [T, in] times weight [out, in], transposed -> [T, out]."""
+    return linears(x, weight)[0]
+
+
+def linears(x: Array, *weights: Array) -> tuple[Array, ...]:
+    """x [T, in], weights [out, in] -> each one's [T, out]."""
+    if not _serves(x, *weights):
+        return precise.linears(x, *weights)
+    for weight in weights:
+        expect_weight("weight", weight, (None, x.shape[1]))
+    rounded, _ = split(x, weights[0].dtype)
+    return tuple(backend().matmul(rounded, weight) for weight in weights)
+
+
+def gated_mlp(x: Array, gate_proj: Array, up_proj: Array, down_proj: Array, activation: Activation) -> Array:
+    """x [T, E], gate_proj and up_proj [F, E], down_proj [E, F] -> [T, E]."""
+    if not _serves(x, gate_proj, up_proj, down_proj):
+        return precise.gated_mlp(x, gate_proj, up_proj, down_proj, activation)
+    expect_weight("up_proj", up_proj, gate_proj.shape)
+    expect_weight("down_proj", down_proj, (None, len(gate_proj)))
+    expect_choice("activation", activation, ACTIVATIONS)
+    up, gates = linears(x, up_proj, gate_proj)
+    rounded, _ = gated_split(up, gates, activation, down_proj.dtype)
+    return backend().matmul(rounded, down_proj)
+
+
+def _serves(x: Array, *weights: Array) -> bool:
+    tokens, _ = expect("x", x, (None, None))
+    if tokens <= NARROW or any(isinstance(weight, PackedMatrix) for weight in weights):
+        return False
+    return len({weight.dtype for weight in weights}) == 1 and takes_terms(weights[0])
+
+
+OPS = SimpleNamespace(**{name: getattr(precise, name) for name in precise.__all__})
+OPS.linear, OPS.linears, OPS.gated_mlp = linear, linears, gated_mlp

@@ -1,0 +1,1 @@
+"""The matrix products behind `linear` and `mix_experts`."""
