@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 F32 = np.float32
+TQ3_SIGNS = 0x9AC05627929A1F42DDDC6325950A4F92, 0x097735683BF146FC5EACA5ED46A6A57D  # the top bit first; 1 is minus
+TQ3_CENTROIDS = [-0.190685, -0.117832, -0.065717, -0.021460, 0.021460, 0.065717, 0.117832, 0.190685]
+TQ3_THRESHOLDS = [-0.154259, -0.091775, -0.043589, 0.0, 0.043589, 0.091775, 0.154259]
 
 
 def attention(
@@ -68,11 +72,38 @@ def q4_0(x: np.ndarray) -> np.ndarray:
     return np.array([of_group(group) for group in x.reshape(-1, 32)]).reshape(x.shape)
 
 
+def tq3_0(x: np.ndarray) -> np.ndarray:
+    """As `q8_0`, but the answer is still rotated. In float32 it is the same for the rows that `tq3_0_is_clear`."""
+    _, centroids, scales = _tq3_0_steps(x)
+    return (centroids.astype(F32) * scales.astype(np.float16)).astype(float).reshape(x.shape)
+
+
+def tq3_0_is_clear(x: np.ndarray) -> np.ndarray:
+    """[R, D] -> bool [R]: is a row so far from every threshold, and its scales from a tie, that no rounding matters?"""
+    units, _, scales = _tq3_0_steps(x)
+    near = (np.abs(units[..., None] - TQ3_THRESHOLDS) < 2e-6).any(axis=(1, 2)) & units.any(axis=1)
+    near |= np.not_equal(*((scales[:, 0] * factor).astype(np.float16) for factor in (1 - 1e-5, 1 + 1e-5)))
+    return ~near.reshape(len(x), -1).any(axis=1)
+
+
+def _tq3_0_steps(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each group of 128 at length 1 and rotated [N, 128], its centroids [N, 128], and its scale [N, 1]."""
+    before, after = (np.array([(-1) ** int(bit) for bit in f"{signs:0128b}"]) for signs in TQ3_SIGNS)
+    groups = x.astype(float).reshape(-1, 128)
+    lengths = np.linalg.norm(groups, axis=1, keepdims=True)
+    units = after * hadamard(before * groups) / np.where(lengths > 1e-10, lengths, np.inf)
+    centroids = np.take(TQ3_CENTROIDS, np.searchsorted(TQ3_THRESHOLDS, units, side="right"))
+    return units, centroids, lengths / np.linalg.norm(centroids, axis=1, keepdims=True)
+
+
 def hadamard(x: np.ndarray) -> np.ndarray:
     """[R, D] -> [R, D], for D a power of two."""
-    size = x.shape[1]
-    signs = np.array([[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)])
-    return x.astype(float) @ signs / math.sqrt(size)
+    return x.astype(float) @ _sylvester(x.shape[1]) / math.sqrt(x.shape[1])
+
+
+@cache
+def _sylvester(size: int) -> np.ndarray:
+    return np.array([[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)])
 
 
 def qk_scores(query: np.ndarray, summaries: np.ndarray) -> np.ndarray:
@@ -91,15 +122,18 @@ class Op(NamedTuple):
     # The error allowed to arithmetic in each of PRECISIONS, as a share of the largest value in an output's row.
     shares: tuple[float, float, float]
     least: float = 0.0  # a row's largest value counts as at least this
+    near_miss: str = ""  # a likely cause of an error that is only a little too large
 
 
 PRECISIONS = ("f32", "f16", "bf16")
 EXACT = (0.0, 0.0, 0.0)
+NARROW_SUMS = "at every precision, the scores and the running sum of V need float32"
 OPS = {
-    "attention": Op(attention, ("token", "head", "dim"), (5e-5, 5e-3, 3e-2), least=0.25),
+    "attention": Op(attention, ("token", "head", "dim"), (5e-5, 5e-3, 3e-2), least=0.25, near_miss=NARROW_SUMS),
     "set_rows": Op(set_rows, ("block", "head", "row", "dim"), EXACT),
     "q8_0": Op(q8_0, ("row", "dim"), EXACT),
     "q4_0": Op(q4_0, ("row", "dim"), EXACT),
+    "tq3_0": Op(tq3_0, ("row", "dim"), EXACT),
     "hadamard": Op(hadamard, ("row", "dim"), (2e-6, 4e-3, 3e-2)),
     "qk_scores": Op(qk_scores, ("chunk",), (2e-6, 2e-3, 2e-2), least=1.0),
 }

@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from refimpl.conformance.answers import OPS, PRECISIONS
+from refimpl.conformance.answers import OPS, PRECISIONS, tq3_0_is_clear
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,12 @@ def rows_case(op: str, rows: int = 5, size: int = 64, outlier: float = 1.0, seed
     return Case(op, {"x": narrow(x)}, f"{rows=}, {size=}, {outlier=}, {seed=}")
 
 
+def tq3_case(rows: int = 5, size: int = 128, outlier: float = 1.0, seed: int = 0) -> Case:
+    """Only rows whose codes and scales are the same in any order of arithmetic. Few are not."""
+    x = rows_case("tq3_0", 2 * rows + 8, size, outlier, seed).inputs["x"]
+    return Case("tq3_0", {"x": x[tq3_0_is_clear(x)][:rows]}, f"{rows=}, {size=}, {outlier=}, {seed=}")
+
+
 def qk_case(chunks: int = 7, layers: int = 3, kv_heads: int = 2, group: int = 3, size: int = 64, seed: int = 0) -> Case:
     about, rng = f"{chunks=}, {layers=}, {kv_heads=}, {group=}, {size=}, {seed=}", np.random.default_rng(seed)
     query = rng.standard_normal((layers, kv_heads * group, size))
@@ -108,7 +114,8 @@ def qk_case(chunks: int = 7, layers: int = 3, kv_heads: int = 2, group: int = 3,
 
 def hard_cases() -> dict[str, Case]:
     """By name. Within an op the easy ones come first, so that the first failure is the plainest."""
-    return _attention() | _set_rows() | _quantisation("q8_0") | _quantisation("q4_0") | _hadamard() | _qk_scores()
+    formats = _quantisation("q8_0") | _quantisation("q4_0") | _tq3_0()
+    return _attention() | _set_rows() | formats | _hadamard() | _qk_scores()
 
 
 def _attention() -> dict[str, Case]:
@@ -158,6 +165,18 @@ def _quantisation(op: str) -> dict[str, Case]:
         f"{op}-ties": Case(op, {"x": ties}, "values halfway between two codes, and peaks that differ only in sign"),
         f"{op}-halves": Case(op, {"x": halves}, "values at which x * (1 / scale) and x / scale round apart"),
         f"{op}-zeros": Case(op, {"x": zeros}, "groups of zeros, and a scale that is subnormal in float16"),
+    }
+
+
+def _tq3_0() -> dict[str, Case]:
+    ties, zeros = np.zeros((1, 128), np.float32), np.zeros((2, 256), np.float32)
+    ties[0, [1, 2, 36, 72]] = 1  # the length is 2, so every step is exact
+    zeros[1, 140] = 2**-15
+    return {
+        "tq3_0-plain": replace(tq3_case(), about="random rows"),
+        "tq3_0-outlier": replace(tq3_case(size=256, outlier=30), about="two groups, and a channel 30 times as large"),
+        "tq3_0-ties": Case("tq3_0", {"x": ties}, "elements that the rotation makes exactly 0, which take code 4"),
+        "tq3_0-zeros": Case("tq3_0", {"x": zeros}, "groups of zeros, and a scale that is subnormal in float16"),
     }
 
 

@@ -4,9 +4,11 @@ import numpy as np
 
 from refimpl.conformance.answers import OPS
 
+NEAR_MISS = 4  # times the tolerance
+
 
 class WrongOutput(AssertionError):
-    """An output is beyond its tolerance, or lacks bits that it should share with another."""
+    """An output that is beyond its tolerance, or lacks bits that it should share with another."""
 
 
 def compare(op: str, output: np.ndarray, expected: np.ndarray, tolerance: np.ndarray) -> float:
@@ -19,9 +21,10 @@ def compare(op: str, output: np.ndarray, expected: np.ndarray, tolerance: np.nda
     if wrong := int((~(error <= tolerance)).sum()):
         worst = np.unravel_index(np.argmax(share if tolerance.any() else error), error.shape)
         allowed = f"within {tolerance[worst]:.2g}" if tolerance[worst] else "exactly"
+        hint = f"; {OPS[op].near_miss}" if OPS[op].near_miss and share[worst] < NEAR_MISS else ""
         raise WrongOutput(
             f"{wrong:,} of {error.size:,} elements are wrong; the worst is at {_place(op, worst)}: "
-            f"{float(output[worst]):.9g}, and should be {expected[worst]:.9g} {allowed}"
+            f"{float(output[worst]):.9g}, and should be {expected[worst]:.9g} {allowed}{hint}"
         )
     return float(share.max())
 

@@ -12,7 +12,7 @@ from refimpl.conformance.moves import CheckedLedger
 from refimpl.conformance.rules import BrokenRule, said
 from refimpl.conformance.trace_format import Header, Line, open_trace
 from refimpl.conformance.upcoming import Upcoming
-from refimpl.paging.snapshot import FilePath
+from refimpl.support.errors import FilePath
 
 
 class Step(NamedTuple):
@@ -75,6 +75,7 @@ class Judge:
             yield Step(line, "Every chunk is resident, so the reselect is skipped and its scores are not kept.")
             return
         ledger.rescore({chunk: score for chunk, score in enumerate(scores) if not ledger.protection(chunk)})
+        ledger.chunks_at_reselect = ledger.chunks
         self._forbid_rewinds()
         room = self.header.blocks - (ledger.chunks - len(ledger.scores))
         occasion = "A question is about to be read" if line.get("lookahead") else "A reselect is due"
@@ -182,9 +183,13 @@ class Judge:
     def _evict(self, line: Line, occasion: str) -> Step:
         ledger = self.ledger
         ledger.check_may_leave(line)
+        if self.header.victim == "any":
+            ledger.page_out(line)
+            return Step(line, f"No block is free when {occasion}. Of the unprotected chunks, the engine chose it.")
         if (rank := ledger.rank(line["chunk"])) != ledger.rank(ledger.next_to_leave()):
             found = f"a page_out of {ledger.described(line['chunk'])}"
-            raise BrokenRule(line["line"], "victim", found, f"a page_out of {self._victim()}")
+            cure = 'or "victim": "any" in the header, if your engine chooses by a rule of its own'
+            raise BrokenRule(line["line"], "victim", found, f"a page_out of {self._victim()}; {cure}")
         ledger.page_out(line)
         reasons = {UNSCORABLE: "its score is NaN", SCORED: f"it has the lowest score, {rank[1]:.4g}"}
         reason = reasons.get(rank[0], "it is the oldest, and none has a score")
@@ -254,4 +259,6 @@ class Judge:
         self._evicted: list[int | None] = []  # by each chunk that has opened since
 
     def _victim(self) -> str:
+        if self.header.victim == "any":
+            return "an unprotected chunk"
         return self.ledger.described(self.ledger.next_to_leave())

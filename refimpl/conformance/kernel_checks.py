@@ -21,7 +21,7 @@ from refimpl.conformance.answers import PRECISIONS
 from refimpl.conformance.cases import Case, hard_cases, set_rows_case
 from refimpl.conformance.comparison import WrongOutput, compare, compare_bits, compare_ties
 from refimpl.conformance.search import seeded
-from refimpl.errors import KVFlashError, whole_number
+from refimpl.support.errors import KVFlashError, whole_number
 
 Function = Callable[..., Any]
 
@@ -59,9 +59,9 @@ def check_set_rows(fn: Function, **options: Unpack[Options]) -> None:
 
 
 def check_quantisation(fn: Function, kv: str, **options: Unpack[Options]) -> None:
-    """`fn(x)` quantises [R, D] to "q8_0" or "q4_0", in any layout, and returns it dequantised to float32."""
-    if kv not in ("q8_0", "q4_0"):
-        raise KVFlashError(f'kv must be "q8_0" or "q4_0", not {kv!r}')
+    """`fn(x)` quantises [R, D] to `kv`, in any layout, and returns it dequantised to float32. tq3_0 stays rotated."""
+    if kv not in ("q8_0", "q4_0", "tq3_0"):
+        raise KVFlashError(f'kv must be "q8_0", "q4_0" or "tq3_0", not {kv!r}')
     _check(kv, fn, strategies.rows_cases(kv), **options)
 
 

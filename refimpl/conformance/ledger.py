@@ -21,6 +21,7 @@ class Ledger:
         self.chunk_in: dict[int, int] = {}
         self.pinned: set[int] = set()
         self.scores: dict[int, float] = {}
+        self.chunks_at_reselect: int | None = None  # a restore does not say
         self.digests: dict[int, tuple[str, int]] = {}  # with the line that gave each
         self._queue: list[tuple[Rank, int]] = []  # a heap of those that may leave. Stale entries go when they surface
 
@@ -33,11 +34,11 @@ class Ledger:
 
     def protection(self, chunk: int) -> str | None:
         """Why a chunk may not leave, if it may not."""
-        head = self.chunks - 1
+        newest = self.chunks - 1
         if chunk < self.header.sinks:
             return "a sink"
-        if chunk >= head - self.header.tail:
-            return "the head" if chunk == head else "in the tail"
+        if chunk >= newest - self.header.tail:
+            return "the newest" if chunk == newest else "in the tail"
         return "pinned" if chunk in self.pinned else None
 
     def rank(self, chunk: int) -> Rank:
@@ -46,8 +47,12 @@ class Ledger:
         return (UNSCORABLE, 0) if math.isnan(self.scores[chunk]) else (SCORED, self.scores[chunk])
 
     def described(self, chunk: int) -> str:
-        score = f"score {self.scores[chunk]!r}" if chunk in self.scores else "too new to have a score"
-        return f"chunk {chunk} ({score})" if self.scores else f"chunk {chunk}"
+        if chunk in self.scores:
+            return f"chunk {chunk} (score {self.scores[chunk]!r})"
+        if self.chunks_at_reselect is None:
+            return f"chunk {chunk} (no score)" if self.scores else f"chunk {chunk}"
+        why = "was protected at" if chunk < self.chunks_at_reselect else "opened after"
+        return f"chunk {chunk} (no score: it {why} the last reselect)"
 
     def next_to_leave(self) -> int:
         """The pool is full and of a legal size, so there is one."""
@@ -56,7 +61,7 @@ class Ledger:
         return chunk
 
     def advance_head(self) -> None:
-        """The next chunk becomes the head, before it has a block, and the oldest of the tail loses its protection."""
+        """The next chunk becomes the newest, before it has a block, and the oldest of the tail loses its protection."""
         self.chunks += 1
         self._enqueue(self.chunks - 2 - self.header.tail)
 

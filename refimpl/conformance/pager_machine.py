@@ -64,7 +64,7 @@ def pager_machine(make_pager: Callable[..., Any]) -> type[RuleBasedStateMachine]
 
 
 class _Run:
-    """Each call is one line of the story that a failure tells, and a broken rule names that line."""
+    """One run of a pager under the judge. Each call is a line of a failure's story, and a broken rule names it."""
 
     def __init__(self, make_pager: Callable[..., Any], pool: dict[str, Any]) -> None:
         self.pager, self.header, self.length = make_pager(**pool), Header(**pool), 0

@@ -3,11 +3,11 @@
 from refimpl.conformance.trace_format import Line
 
 RULES = {
-    "pool-size": "the pool has room for the sinks, the tail, the head, the pins and one chunk more",
+    "pool-size": "the pool has room for the sinks, the tail, the newest chunk, the pins and one more",
     "position": "a chunk opens with its first token, and only a rewind or a restore goes back",
     "block": "a chunk takes a free block of the pool, and leaves the one that it is in",
     "cause": "a chunk moves only for an open, a reselect, a pin, a rewind or a restore",
-    "protected": "the sinks, the tail, the head and pinned chunks stay resident",
+    "protected": "the sinks, the tail, the newest chunk and pinned chunks stay resident",
     "victim": "first to leave is a NaN score, then the lowest score, then the oldest chunk without one",
     "reselect": "a reselect fills the unprotected blocks with the best scores, and its page-outs go first",
     "pin": "a pin recalls its absent chunks at once",

@@ -2,7 +2,7 @@
 
 from hypothesis import HealthCheck, Phase, settings
 
-from refimpl.errors import whole_number
+from refimpl.support.errors import whole_number
 
 
 def seeded(examples: int) -> settings:

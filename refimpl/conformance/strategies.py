@@ -5,7 +5,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from refimpl.conformance.cases import Case, attention_case, qk_case, rows_case, set_rows_case
+from refimpl.conformance.cases import Case, attention_case, qk_case, rows_case, set_rows_case, tq3_case
 
 _seeds = st.integers(0, 999)
 _head_sizes = st.sampled_from([32, 64, 128])
@@ -29,7 +29,7 @@ def scores(chunks: int) -> st.SearchStrategy[list[float]]:
 @st.composite
 def attention_cases(draw: st.DrawFn, windows: bool = True) -> Case:
     chunk, older = draw(_chunk_sizes), sorted(draw(st.sets(st.integers(0, 30), max_size=4)))
-    head, unwritten = max(older, default=-1) + 2, draw(st.integers(0, chunk - 1))
+    newest, unwritten = max(older, default=-1) + 2, draw(st.integers(0, chunk - 1))
     sizes: dict[str, Any] = {
         "tokens": draw(st.integers(1, min(2 * chunk - unwritten, 9))),
         "kv_heads": draw(st.integers(1, 3)),
@@ -40,7 +40,9 @@ def attention_cases(draw: st.DrawFn, windows: bool = True) -> Case:
         "hidden": draw(st.sampled_from(["old rows", "zeros", "nan"])),
         "placement": draw(st.none() | _seeds),
     }
-    return attention_case(chunks=(*older, head - 1, head), chunk=chunk, unwritten=unwritten, seed=draw(_seeds), **sizes)
+    return attention_case(
+        chunks=(*older, newest - 1, newest), chunk=chunk, unwritten=unwritten, seed=draw(_seeds), **sizes
+    )
 
 
 @st.composite
@@ -51,8 +53,11 @@ def set_rows_cases(draw: st.DrawFn) -> Case:
 
 
 def rows_cases(op: str) -> st.SearchStrategy[Case]:
-    """For "q8_0", "q4_0" or "hadamard"."""
-    return st.builds(rows_case, st.just(op), st.integers(1, 5), _head_sizes, st.sampled_from([1.0, 30.0]), _seeds)
+    """For "q8_0", "q4_0", "tq3_0" or "hadamard"."""
+    rows, outliers = st.integers(1, 5), st.sampled_from([1.0, 30.0])
+    if op == "tq3_0":
+        return st.builds(tq3_case, rows, st.sampled_from([128, 256]), outliers, _seeds)
+    return st.builds(rows_case, st.just(op), rows, _head_sizes, outliers, _seeds)
 
 
 def qk_cases() -> st.SearchStrategy[Case]:

@@ -12,9 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeAlias
 
-from refimpl.errors import KVFlashError, user_path
-from refimpl.paging.snapshot import FilePath
-from refimpl.text_files import guess_encoding
+from refimpl.support.errors import FilePath, KVFlashError, user_path
 
 FORMAT, VERSION = "kvflash-trace", 1
 LONGEST_LINE = 1 << 24  # characters: room for the scores of over half a million chunks
@@ -32,11 +30,12 @@ class Header(NamedTuple):
     full_cache: bool = False
     tau: int = 1
     title: str = ""
+    victim: str = "ranked"  # or "any": the engine chooses which unprotected chunk makes room
     line: int = 1  # its number in the file
 
 
 class Kind(NamedTuple):
-    """Of a value. `read` returns None for one that is not of this kind."""
+    """A kind of value. `read` returns None for one that is not of this kind."""
 
     description: str
     read: Callable[[Any], Any]
@@ -73,6 +72,7 @@ NATURAL, POSITIVE = _whole(0), _whole(1)
 INDEX = _whole(-(2**53))  # a block of -1 can be read, and is then a broken rule
 TEXT = Kind("a string", lambda value: value if type(value) is str else None)
 FLAG = Kind("true or false", lambda value: value if type(value) is bool else None)
+VICTIM = Kind('"ranked" or "any"', lambda value: value if value in ("ranked", "any") else None)
 SCORES = _list_of('numbers, null, "inf" or "-inf"', _score)
 CHUNKS = _list_of("chunk numbers", NATURAL.read)
 
@@ -80,7 +80,7 @@ Keys: TypeAlias = tuple[dict[str, Kind], dict[str, Kind]]  # those that are requ
 
 HEADER: Keys = (
     {"blocks": _whole(1, MOST_BLOCKS), "chunk": POSITIVE, "sinks": NATURAL, "tail": NATURAL},
-    {"spare": _whole(0, MOST_BLOCKS), "full_cache": FLAG, "tau": POSITIVE, "title": TEXT},
+    {"spare": _whole(0, MOST_BLOCKS), "full_cache": FLAG, "tau": POSITIVE, "title": TEXT, "victim": VICTIM},
 )
 MOVE = {"position": NATURAL, "chunk": INDEX, "block": INDEX}
 EVENTS: dict[str, Keys] = {
@@ -141,7 +141,7 @@ def read_event(number: int, values: dict[str, Any]) -> Line:
 
 def _objects(file: io.BufferedReader) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each line that is not blank, with its number. A chunk's text may end in half a character, hence "replace"."""
-    text, number = io.TextIOWrapper(file, guess_encoding(file.peek()), errors="replace"), 0
+    text, number = io.TextIOWrapper(file, json.detect_encoding(file.peek()), errors="replace"), 0
     while line := text.readline(LONGEST_LINE + 1):
         number += 1
         if len(line.removesuffix("\n")) > LONGEST_LINE:

@@ -9,11 +9,11 @@ from typing import Any
 from refimpl.conformance.judge import Judge
 from refimpl.conformance.rules import BrokenRule
 from refimpl.conformance.trace_format import Line, open_trace, written_score
-from refimpl.errors import KVFlashError, user_path
-from refimpl.paging.snapshot import FilePath
-from refimpl.text_files import private, writing
+from refimpl.support.errors import FilePath, KVFlashError
+from refimpl.support.output_files import Kind
 
 MOST_STEPS, MOST_CHUNKS = 200_000, 20_000  # beyond these a browser crawls
+PAGE = Kind("the page of a trace", rb'<!DOCTYPE html>.*<script id="trace" type="application/json">\{')
 
 
 def write_page(trace: FilePath, page: FilePath, text: bool = True) -> BrokenRule | None:
@@ -50,6 +50,5 @@ def write_page(trace: FilePath, page: FilePath, text: bool = True) -> BrokenRule
     # With no "<" in it, nothing in the data can end its element or begin another.
     data = json.dumps({"header": header._asdict(), "chunks": chunks, "steps": steps, "texts": texts})
     html = resources.files(__package__).joinpath("trace_page.html").read_text(encoding="utf-8")
-    with writing(page), open(user_path(page), "w", encoding="utf-8", opener=private) as file:
-        file.write(html.replace("TRACE_AS_JSON", data.replace("<", "\\u003c")))
+    PAGE.write(page, html.replace("TRACE_AS_JSON", data.replace("<", "\\u003c")).encode(), private=True)
     return broken

@@ -2,19 +2,20 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, TextIO
+from contextlib import ExitStack, contextmanager
+from typing import Any, BinaryIO
 
 import xxhash
 
 from refimpl.conformance.trace_format import FORMAT, VERSION, written_score
 from refimpl.context import Context
-from refimpl.errors import KVFlashError, user_path
 from refimpl.paging.listener import Listener
 from refimpl.paging.page_table import Event
-from refimpl.paging.snapshot import FilePath
-from refimpl.policies.bridge import chunk_texts
-from refimpl.text_files import private, writing
+from refimpl.policies.drafter.bridge import chunk_texts
+from refimpl.support.errors import FilePath, KVFlashError
+from refimpl.support.output_files import Kind, replacing, writing
+
+TRACE = Kind("a trace", rb'\s*\{[^\n]*"format": ?"%s"' % FORMAT.encode())
 
 
 @contextmanager
@@ -24,17 +25,19 @@ def tracing(context: Context, path: FilePath, *, digests: bool = False, text: bo
     `digests` hashes each chunk as it moves, for which a GPU has to wait. `text` adds each chunk's text at the end,
     if the model has a tokenizer.
     """
-    pager, tokenizer = context.sequence.pager, context.model.tokenizer
-    if isinstance(pager.listener, TraceWriter):
+    tokenizer = context.model.tokenizer
+    if isinstance(context.listener, TraceWriter):
         raise KVFlashError("this context is being traced already")
+    TRACE.refuse_others(path)
     with writing(path):
-        file = open(user_path(path), "w", encoding="utf-8", opener=private)  # noqa: SIM115
-    pager.listener = writer = TraceWriter(context, file, digests)
+        output = ExitStack()  # the trace is kept if the block fails, but not if writing it does
+        file = output.enter_context(replacing(path))
+    context.listen(writer := TraceWriter(context, file, digests))
     try:
         yield
     finally:
-        pager.listener = Listener()
-        with writing(path), file:
+        context.listen(Listener())
+        with writing(path), output:
             if text and tokenizer:
                 for chunk, words in enumerate(chunk_texts(context.tokens, tokenizer, context.settings.chunk)):
                     writer.write(event="text", chunk=chunk, text=words)
@@ -43,7 +46,7 @@ def tracing(context: Context, path: FilePath, *, digests: bool = False, text: bo
 
 
 class TraceWriter(Listener):
-    def __init__(self, context: Context, file: TextIO, digests: bool) -> None:
+    def __init__(self, context: Context, file: BinaryIO, digests: bool) -> None:
         self._pager, self._file, self._digests = context.sequence.pager, file, digests
         self._settled_at = -1  # the position of the last reselect, pin or restore, which a `rewind` cannot undo
         self.failure: OSError | None = None  # kept for the end, as a listener must not raise
@@ -56,7 +59,7 @@ class TraceWriter(Listener):
 
     def write(self, **line: Any) -> None:
         try:
-            self._file.write(json.dumps(line) + "\n")
+            self._file.write(json.dumps(line).encode() + b"\n")
         except OSError as error:
             self.failure = self.failure or error
 

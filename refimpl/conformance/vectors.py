@@ -15,10 +15,12 @@ from safetensors.numpy import save
 from refimpl.conformance.answers import OPS, PRECISIONS
 from refimpl.conformance.cases import hard_cases
 from refimpl.conformance.comparison import WrongOutput, compare, compare_bits, compare_ties
-from refimpl.errors import KVFlashError
-from refimpl.text_files import writing
+from refimpl.support.errors import KVFlashError
+from refimpl.support.output_files import writing
+from refimpl.support.tensor_file import tensor_file_kind
 
 FORMAT, VERSION = "kvflash-vector", 1
+VECTOR = tensor_file_kind("a vector", FORMAT)
 OUTPUT_SUFFIXES = (".safetensors", ".npy", ".f32")
 
 
@@ -44,8 +46,7 @@ def write_vectors(folder: Path) -> int:
     files = {folder / f"{name}.safetensors": case for name, case in hard_cases().items()}
     with writing(folder):
         for path in files:
-            if path.exists() and path.stat().st_size and FORMAT.encode() not in path.read_bytes()[:4096]:
-                raise KVFlashError(f"{path} exists and is not a vector; choose another folder")
+            VECTOR.refuse_others(path)
         (folder / "outputs").mkdir(parents=True, exist_ok=True)
         for path, case in files.items():
             expected = case.expected()
@@ -53,7 +54,7 @@ def write_vectors(folder: Path) -> int:
             tensors |= {f"tolerance_{precision}": case.tolerance(expected, precision) for precision in PRECISIONS}
             metadata = {"format": FORMAT, "version": str(VERSION), "op": case.op, "about": case.about}
             metadata |= {"same_bits_as": case.same_bits_as or "", "ties": json.dumps(case.ties)}
-            path.write_bytes(save(tensors, metadata))
+            VECTOR.write(path, save(tensors, metadata))
     return len(files)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from refimpl import ops
-from refimpl.ops.formats import FORMATS
+from refimpl.ops.formats.kv import FORMATS
 from refimpl.ops.types import BlockTable, Rows
 
 
@@ -28,6 +28,7 @@ OURS = {
     "set_rows": set_rows_by(ops.set_rows),
     "q8_0": lambda x: FORMATS["q8_0"].decode(*FORMATS["q8_0"].encode(x)),
     "q4_0": lambda x: FORMATS["q4_0"].decode(*FORMATS["q4_0"].encode(x)),
+    "tq3_0": lambda x: FORMATS["tq3_0"].decode(*FORMATS["tq3_0"].encode(x)),
     "hadamard": ops.hadamard,
     "qk_scores": ops.qk_scores,
 }

@@ -18,12 +18,14 @@ from refimpl.conformance import (
     check_set_rows,
 )
 from refimpl.conformance.cases import hard_cases
+from refimpl.ops.formats import tq3
 
 CHECKS = {
     "attention": check_attention,
     "set_rows": check_set_rows,
     "q8_0": partial(check_quantisation, kv="q8_0"),
     "q4_0": partial(check_quantisation, kv="q4_0"),
+    "tq3_0": partial(check_quantisation, kv="tq3_0"),
     "hadamard": check_hadamard,
     "qk_scores": check_qk_scores,
 }
@@ -37,7 +39,7 @@ def test_our_set_rows():
     check_set_rows(OURS["set_rows"])
 
 
-@pytest.mark.parametrize("op", ["q8_0", "q4_0", "hadamard", "qk_scores"])
+@pytest.mark.parametrize("op", ["q8_0", "q4_0", "tq3_0", "hadamard", "qk_scores"])
 def test_our_other_ops(op):
     CHECKS[op](OURS[op])
 
@@ -114,6 +116,20 @@ def test_the_hard_cases_tell_a_division_from_ggmls_reciprocal():
         check_quantisation(q8_0, "q8_0", examples=0)
 
 
+@pytest.mark.parametrize(
+    ("name", "wrong", "case"),
+    [
+        ("SIGNS", tq3.SIGNS[::-1], "plain"),
+        ("THRESHOLDS", np.nextafter(tq3.THRESHOLDS, 1), "ties"),  # a tie goes down
+        ("CENTROIDS", tq3.CENTROIDS.astype(np.float16).astype(np.float32), "plain"),
+    ],
+)
+def test_a_subtly_wrong_tq3_0_fails(monkeypatch, name, wrong, case):
+    monkeypatch.setattr(tq3, name, wrong)
+    with pytest.raises(WrongOutput, match=f"tq3_0-{case}"):
+        check_quantisation(OURS["tq3_0"], "tq3_0", examples=0)
+
+
 def test_slot_order_is_told_from_a_wrong_answer():
     def in_slot_order(q, keys, values, blocks, starts, *rest):
         """Our op wants a rising table only to cut off hidden slots, so those are cleared here."""
@@ -162,6 +178,53 @@ def test_inputs_fit_16_bits_and_a_16_bit_output_needs_its_own_tolerance(precisio
     check_attention(attention, precision=precision, examples=5)
     with pytest.raises(WrongOutput):
         check_attention(attention)
+
+
+def summing_in(dtype):
+    """A flash kernel that takes one key at a time, and keeps its running sum of V in this type."""
+
+    def attention(q, keys, values, blocks, starts, positions, scale, window):
+        k, v = (rows[blocks].swapaxes(1, 2).reshape(-1, *rows.shape[1::2]) for rows in (keys, values))
+        k, v = (rows.repeat(q.shape[1] // rows.shape[1], axis=1) for rows in (k, v))  # [S, H, D]
+        held, out = (starts[:, None] + np.arange(keys.shape[2])).ravel(), np.empty_like(q)
+        for token, position in enumerate(positions):
+            top, total, mixed = np.float32(-1e30), 0, np.zeros(q.shape[1:], dtype)
+            for key in np.flatnonzero((held <= position) & (position - held < (window or np.inf))):
+                score = scale * (q[token] * k[key]).sum(axis=1, keepdims=True)
+                old_top, top = top, np.maximum(top, score)
+                shrink, weight = np.exp(old_top - top), np.exp(score - top)
+                total, mixed = total * shrink + weight, ((mixed * shrink).astype(dtype) + weight * v[key]).astype(dtype)
+            out[token] = mixed / total
+        return out
+
+    return attention
+
+
+def test_a_float16_sum_of_v_is_told_that_it_needs_float32():
+    check_attention(summing_in(np.float32), precision="f16", examples=0)
+    check_attention(summing_in(np.float16), precision="bf16", examples=0)
+    with pytest.raises(WrongOutput, match="running sum of V need float32"):
+        check_attention(summing_in(np.float16), precision="f16")
+
+
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+@pytest.mark.parametrize(
+    "misread",
+    [
+        lambda blocks, starts, at, scale, window: (np.sort(blocks), starts, at, scale, window),
+        lambda blocks, starts, at, scale, window: (blocks, starts, at + 1, scale, window),
+        lambda blocks, starts, at, scale, window: (blocks, starts, at, scale, window and window + 1),
+        lambda blocks, starts, at, scale, window: (blocks[1:], starts[1:], at, scale, window),
+    ],
+    ids=["ignores the table", "sees one position ahead", "a window too wide", "drops the sink"],
+)
+def test_16_bit_tolerances_still_catch_a_planted_bug(precision, misread):
+    def attention(*inputs):
+        return OURS["attention"](*inputs[:3], *misread(*inputs[3:]))
+
+    with pytest.raises(WrongOutput) as wrong:
+        check_attention(attention, precision=precision, examples=0)
+    assert precision == "bf16" or "float32" not in str(wrong.value)
 
 
 def test_windows_and_cases_can_be_left_out():

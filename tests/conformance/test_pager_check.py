@@ -27,7 +27,7 @@ class InclusivePins(PageTable):
 class NoSinksBeyondTheFirst(PageTable):
     def is_protected(self, chunk):
         return super().is_protected(chunk) and not (
-            chunk == 1 < self.sinks and self.head > 3 and chunk not in self.pinned
+            chunk == 1 < self.sinks and self.newest > 3 and chunk not in self.pinned
         )
 
 

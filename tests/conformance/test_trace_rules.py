@@ -117,6 +117,37 @@ def test_each_rule_can_be_broken(verdict, rule, lines):
     assert verdict(START + lines) == (len(START + lines), rule)
 
 
+@pytest.mark.parametrize(("rule", "lines"), LAST_LINE_BREAKS)
+def test_a_free_choice_of_victim_waives_no_other_rule(verdict, rule, lines):
+    lines = [START[0] | {"victim": "any"}, *START[1:], *lines]
+    # Those that end in a page_out still owe its cause, and so go wrong once that is found missing.
+    assert (verdict(lines)[1] == rule) == (rule != "victim")
+
+
+@pytest.mark.parametrize(
+    ("before", "words"),
+    [
+        ([reselect(0, -9, -9, -1, -2, 0, 0, 0)], "chunk 5 (no score: it was protected at the last reselect)"),
+        (
+            [
+                reselect(0, -9, -9, -1, -2, 0, 0, 0),
+                *(
+                    move(event, 4 * chunk, mover, block)
+                    for chunk, leaver, block in [(8, 4, 4), (9, 3, 3), (10, 5, 5)]
+                    for event, mover in [("page_out", leaver), ("open", chunk)]
+                ),
+            ],
+            "chunk 8 (no score: it opened after the last reselect)",
+        ),
+    ],
+)
+def test_a_wrong_victim_without_a_score_is_told_why_it_has_none(tmp_path, before, words):
+    wrong = move("page_out", 32, 5, 5) if len(before) == 1 else move("page_out", 44, 8, 4)
+    with pytest.raises(BrokenRule) as broken:
+        check_trace(write(tmp_path / "trace", [*START, *before, wrong]))
+    assert broken.value.rule == "victim" and words in broken.value.found
+
+
 def test_no_rule_is_left_untried():
     assert {rule for rule, _ in LAST_LINE_BREAKS} == set(RULES)
 

@@ -5,9 +5,9 @@ import shutil
 from collections import Counter
 
 import pytest
-from checkpoints import tiny, tiny_model
 from hypothesis import given
 from scripts import Feed, Generate, assert_same_bits, play, policies, pools_and_scripts
+from tiny_checkpoints import tiny, tiny_model
 from trace_tools import SAMPLE, read
 
 from refimpl import Context, KVFlashError
@@ -32,7 +32,7 @@ def test_it_can_begin_late_and_cover_a_far_rewind_a_reset_and_a_failure(llama, t
     context = Context(llama, **SMALL)
     play(context, [Feed(40, 0, lookahead=True)])
     with pytest.raises(ZeroDivisionError), tracing(context, tmp_path / "trace", digests=True):
-        mark = context.sequence.mark()
+        mark = context.mark()
         play(context, [Generate(20)])
         context.rewind(mark)
         play(context, [Generate(20)])
@@ -96,10 +96,10 @@ def test_bad_input_overwrites_nothing(kvflash, tmp_path):
         ([tiny("llama"), "--raw", "--prompt", "", "--out", kept], "empty"),
         ([tiny("llama"), "--prompt-file", kept, "--out", kept], "is an input"),
         ([tiny("llama"), "--prompt", "Hi", "--out", tmp_path / "no" / "trace"], "cannot write"),
-        ([kept, "--html", kept], "is an input"),
+        ([kept, "--html", kept], "a trace's name"),
         ([kept], "--html"),
         ([SAMPLE, "--html", "--out", kept], "a trace's name"),
-        ([copied, "--prompt", "Hi", "--out", copied / "config.json"], "is an input"),
+        ([copied, "--prompt", "Hi", "--out", copied / "config.json"], "is not a trace"),
         ([tmp_path / "none.jsonl", "--html"], "cannot read the trace"),
     ]:
         status, _, err = kvflash("trace", *arguments)

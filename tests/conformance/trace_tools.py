@@ -32,13 +32,13 @@ def strangers_trace(seed, chunks=25):
         score = scores.get(chunk, 100 + chunk)
         return -math.inf if score is None else score, rng.random()
 
-    for head in range(chunks):
-        competing = range(1, head - 2)
+    for newest in range(chunks):
+        competing = range(1, newest - 2)
         if len(block_of) == 6:
-            move("page_out", min(block_of.keys() & competing, key=worth), 4 * head)
-        move("open", head, 4 * head)
-        for position in sorted(rng.choices([4 * head + 1, 4 * head + 4], k=rng.randrange(3) * (head >= 6))):
-            given = rng.choices([-1, -1, -2, None], k=head + 1)
+            move("page_out", min(block_of.keys() & competing, key=worth), 4 * newest)
+        move("open", newest, 4 * newest)
+        for position in sorted(rng.choices([4 * newest + 1, 4 * newest + 4], k=rng.randrange(3) * (newest >= 6))):
+            given = rng.choices([-1, -1, -2, None], k=newest + 1)
             lines.append({"event": "reselect", "position": position, "scores": given})
             scores = {chunk: given[chunk] for chunk in competing}
             best = set(sorted(competing, key=worth)[-2:])

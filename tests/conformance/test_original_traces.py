@@ -1,0 +1,55 @@
+"""The judge on traces of the original engine's own pager. The samples are the beginnings of a few of them."""
+
+from pathlib import Path
+
+import pytest
+from trace_tools import read, write
+
+SAMPLES = Path(__file__).parent / "samples" / "original"
+ALL_TRACES = Path(__file__).parents[3] / "shared" / "golden" / "original" / "traces"
+
+OWN_VICTIM = ["qk-hook-kept", "random-hook-cleared", "random-hook-kept"]
+VALID = ["lru", "lru-shuffled-two-requests", "lru-smallest-pool", "lru-speculative", "qk-control", "ties-control"]
+FAULTS = {"inf-scores": (57, "protected"), "nan-scores": (81, "reselect"), "lru-skipped-position": (54, "cause")}
+
+
+@pytest.fixture
+def check(kvflash, tmp_path):
+    def run(name, **header):
+        paths = [path for folder in (ALL_TRACES, SAMPLES) if (path := folder / f"{name}.jsonl").exists()]
+        if not paths:
+            pytest.skip(f"{name} is not among the samples, and {ALL_TRACES} is absent")
+        results = set()
+        for first, *events in map(read, paths):
+            status, out, err = kvflash("check", write(tmp_path / "trace", [first | header, *events]))
+            results.add((status, (out + err) * bool(status)))
+        (result,) = results  # a sample and its whole trace agree
+        return result
+
+    return run
+
+
+@pytest.mark.parametrize("name", VALID)
+def test_runs_that_follow_our_order_are_valid_either_way(check, name):
+    assert check(name) == check(name, victim="any") == (0, "")
+
+
+@pytest.mark.parametrize("name", OWN_VICTIM)
+def test_another_choice_of_victim_needs_the_header_key_and_is_told_so(check, name):
+    status, out = check(name)
+    assert status == 1 and out.startswith("line 80 breaks the rule `victim`") and '"victim": "any"' in out
+    assert check(name, victim="ranked") == (status, out)
+    assert check(name, victim="any") == (0, "")
+
+
+@pytest.mark.parametrize("victim", ["ranked", "any"])
+@pytest.mark.parametrize("name", FAULTS)
+def test_true_faults_fail_either_way(check, name, victim):
+    status, out = check(name, victim=victim)
+    assert status == 1 and out.startswith("line {} breaks the rule `{}`".format(*FAULTS[name]))
+
+
+@pytest.mark.parametrize("victim", ["lru", True, ["any"]])
+def test_an_unknown_choice_of_victim_is_refused(check, victim):
+    status, err = check("qk-hook-kept", victim=victim)
+    assert status == 2 and '"victim" must be "ranked" or "any"' in err
