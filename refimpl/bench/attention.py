@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from refimpl.bench.gpu import microseconds, torch_microseconds, torch_with_cuda
+from refimpl.cache_spec import Heads
 from refimpl.device import Device, open_device
-from refimpl.display import note, table
-from refimpl.errors import KVFlashError, whole_number
-from refimpl.layout import Heads
-from refimpl.ops.formats import FORMATS, kv_format
+from refimpl.ops.formats.kv import FORMATS, kv_format
 from refimpl.paging.pool import DeviceTable, Pool
+from refimpl.support.display import note, table
+from refimpl.support.errors import KVFlashError, whole_number
 
 CHUNK = 64
 BACK_ENDS = {"flash": "FLASH_ATTENTION", "cuDNN": "CUDNN_ATTENTION", "efficient": "EFFICIENT_ATTENTION", "math": "MATH"}

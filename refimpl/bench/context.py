@@ -4,32 +4,31 @@ import argparse
 import gc
 import json
 import math
-import time
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from refimpl.bench import gpu
 from refimpl.bench.machine import processor
 from refimpl.bench.reports import output_folder, save
+from refimpl.bench.timing import random_ids, seconds
+from refimpl.cache.footprint import footprint
+from refimpl.checkpoints.weights import Survey
 from refimpl.context import Context
-from refimpl.device import CPU_DEFAULTS, GPU_DEFAULTS
-from refimpl.display import note, table
-from refimpl.errors import KVFlashError, whole_number
-from refimpl.memory import format_bytes
 from refimpl.models.load import load_model, survey_model
 from refimpl.models.model import Model
-from refimpl.ops.formats import FORMATS
-from refimpl.paging.settings import LOOKAHEAD, Settings
-from refimpl.paging.sizing import footprint
+from refimpl.ops.formats.kv import FORMATS
+from refimpl.ops.types import CPU_DEFAULTS, GPU_DEFAULTS
+from refimpl.paging.settings import RECENT, Settings
 from refimpl.policies.policy import Evidence, Policy
 from refimpl.policies.registry import make_policy
 from refimpl.sequence import settings_for
+from refimpl.support.display import note, table
+from refimpl.support.errors import KVFlashError, whole_number
+from refimpl.support.memory import format_bytes
 
 
 @dataclass
@@ -50,7 +49,7 @@ class Point:
 
 
 class TakingTurns(Policy):
-    """Plain `feed` asks no policy, so they can all share one prefill, and then decode one after another."""
+    """Several policies as one. Plain `feed` asks none, so they share a prefill, and then decode in turn."""
 
     def __init__(self, names: list[str]) -> None:
         self.policies = {name: make_policy(name) for name in names}
@@ -70,9 +69,13 @@ class TakingTurns(Policy):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder or a Hugging Face id; only its config.json is read")
+    add("model", metavar="MODEL", help="a folder, a GGUF file or a Hugging Face id; only its settings are read")
     lengths = [4096, 8192, 16384, 65536, 262144]
     add("--lengths", type=int, nargs="+", default=lengths, metavar="N", help="default: %(default)s")
+    add(
+        "--weights", choices=["q4_k_m"], help="llama.cpp's usual mix of quantised types (default: 16 bits, or a GGUF's)"
+    )
+    add("--precise", action="store_true", help="do not round prefill's activations to 16 bits")
     add("--pool", type=int, default=4096, help="slots (default: %(default)s)")
     add("--kv", choices=FORMATS, default="q8_0", help="default: %(default)s")
     add("--batch", type=int, help="chunks that prefill runs at once (default: the device's)")
@@ -87,30 +90,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     lengths = sorted({whole_number("--lengths", length, least=1) for length in args.lengths})
     whole_number("--new-tokens", args.new_tokens, least=1)
-    outline, survey = survey_model(args.model)
+    outline, survey = survey_model(args.model, args.weights or True)
     defaults = GPU_DEFAULTS if args.device == "cuda" else CPU_DEFAULTS
     batch = defaults.batch(Settings.chunk) if args.batch is None else args.batch
     settings, turns = settings_for(outline, args.pool, args.kv, lengths[-1], batch), TakingTurns(args.policies)
     for previous, length in pairwise([0, *lengths]):
-        if length - previous < (needed := 2 * settings.width + _decoded_at(turns, length, args.new_tokens)):
+        if length - previous < (needed := 2 * settings.batch_positions + _decoded_at(turns, length, args.new_tokens)):
             raise KVFlashError(f"--lengths must lie at least {needed:,} apart, for a whole batch and the decoding")
-    if args.pool + settings.width + _decoded_at(turns, args.pool, 1) > outline.max_ctx:
+    if args.pool + settings.batch_positions + _decoded_at(turns, args.pool, 1) > outline.max_ctx:
         raise KVFlashError(
             f"the model reads {outline.max_ctx:,} tokens at most, which leaves no room to page; lower --pool"
         )
-    folder = output_folder(args.out)
+    folder = output_folder(args.out, "context")
 
-    model = load_model(args.model, args.device, random_weights=True)
+    model = load_model(args.model, args.device, random_weights=args.weights or True, precise=args.precise)
     figures: dict[str, Any] = {
         "model": args.model,
         "device": model.device.description if args.device == "cuda" else processor(),
         "slots": args.pool,
         "kv": args.kv,
+        "weights": args.weights,
+        "precise": args.precise,
+        "weight_bytes": survey.loaded_bytes(),
+        "operations_per_token": 2 * _weights_multiplied(survey),
         "weight_bytes_per_token": survey.bytes_per_token(tied=model.embedding is model.lm_head),
         "key_bytes_per_token": footprint(model.layout, settings).per_token // 2,
     }
     if args.device == "cuda":
-        figures |= {rate.__name__: rate(model.device) for rate in (gpu.memory_rate, gpu.host_copy_rate)}
+        rates = gpu.memory_rate, gpu.arithmetic_rate, gpu.host_copy_rate
+        figures |= {rate.__name__: rate(model.device) for rate in rates}
         figures["pinning_overhead"] = gpu.pinning_overhead(model.device)
         gpu.release_cached_memory(model.device)
     _warm_up(model, args)
@@ -121,20 +129,15 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(figures) if args.json else _report(figures))
 
 
+def _weights_multiplied(survey: Survey) -> int:
+    """By each token of a prompt. Only its last token meets the head."""
+    layers = [request for name, request in survey.requests.items() if request.is_matrix and ".layers." in name]
+    idle = sum((layer.number - layer.top_k) * 3 * layer.width * layer.inner for layer in survey.expert_layers)
+    return sum(math.prod(request.shape) for request in layers) - idle
+
+
 def _decoded_at(turns: TakingTurns, length: int, least: int) -> int:
-    return sum(LOOKAHEAD + turns.tokens_for(name, length, least) for name in turns.policies)
-
-
-def _random_ids(context: Context, count: int) -> list[int]:
-    return np.random.default_rng(len(context)).integers(context.model.vocab_size, size=count).tolist()
-
-
-def _seconds(context: Context, work: Callable[[], object]) -> float:
-    context.model.device.synchronize()
-    started = time.perf_counter()
-    work()
-    context.model.device.synchronize()
-    return time.perf_counter() - started
+    return sum(RECENT + turns.tokens_for(name, length, least) for name in turns.policies)
 
 
 def _warm_up(model: Model, args: argparse.Namespace) -> None:
@@ -142,10 +145,10 @@ def _warm_up(model: Model, args: argparse.Namespace) -> None:
     note("warming up")
     turns = TakingTurns(args.policies)
     context = Context(model, args.pool, turns, args.kv, batch=args.batch)
-    context.feed(_random_ids(context, args.pool + context.settings.width + context.settings.chunk))
+    context.feed(random_ids(context, args.pool + context.settings.batch_positions + context.settings.chunk))
     for name in turns.policies:
         turns.turn = name
-        context.feed(_random_ids(context, LOOKAHEAD), lookahead=True)
+        context.feed(random_ids(context, RECENT), lookahead=True)
         list(context.generate(2, stop=[]))
 
 
@@ -174,26 +177,26 @@ def _grow(
 
 def _prefill(context: Context, length: int) -> float:
     """Read up to `length`. The whole batches are timed, and not the odd ends, for which a kernel may be compiled."""
-    width = context.settings.width
-    if lead_in := -len(context) % width:
-        context.feed(_random_ids(context, lead_in))
-    ids = _random_ids(context, length - length % width - len(context))
-    seconds = _seconds(context, lambda: context.feed(ids))
+    batch = context.settings.batch_positions
+    if lead_in := -len(context) % batch:
+        context.feed(random_ids(context, lead_in))
+    ids = random_ids(context, length - length % batch - len(context))
+    taken = seconds(context, lambda: context.feed(ids))
     if length > len(context):
-        context.feed(_random_ids(context, length - len(context)))
-    return len(ids) / seconds
+        context.feed(random_ids(context, length - len(context)))
+    return len(ids) / taken
 
 
 def _decode(context: Context, tokens: int) -> Decoding:
     """First comes a question, at whose lookahead a policy catches up with the text, and a token that is not timed."""
-    context.feed(_random_ids(context, LOOKAHEAD), lookahead=True)
+    context.feed(random_ids(context, RECENT), lookahead=True)
     answer = context.generate(tokens, stop=[])
     next(answer)
     before = context.stats
-    seconds, after = _seconds(context, lambda: list(answer)), context.stats
+    taken, after = seconds(context, lambda: list(answer)), context.stats
     reselects, rescoring = after.reselects - before.reselects, after.rescoring_seconds - before.rescoring_seconds
     each = 1000 * rescoring / reselects if reselects else None
-    return Decoding((tokens - 1) / seconds, reselects, each, after.page_ins - before.page_ins)
+    return Decoding((tokens - 1) / taken, reselects, each, after.page_ins - before.page_ins)
 
 
 def _report(figures: dict[str, Any]) -> str:
@@ -207,8 +210,10 @@ def _report(figures: dict[str, Any]) -> str:
                 name = policy if cache == "pool" else "full cache"
                 rows.append([name, f"{point['length']:,}", *speeds, rescoring, str(decoding["page_ins"]), *sizes])
     header = ["", "tokens", "prefill/s", "decoded/s", "ms a rescoring", "paged in", "device", "host store"]
+    kind = f"random {figures['weights']}" if figures["weights"] else "random"
+    kind += " weights, precise" if figures["precise"] else " weights"
     lines = [
-        f"{figures['model']}, random weights, pool {figures['slots']:,}, {figures['kv']}, on {figures['device']}",
+        f"{figures['model']}, {kind}, pool {figures['slots']:,}, {figures['kv']}, on {figures['device']}",
         table(header, rows),
         "Decoding includes rescoring and paging. Device memory leaves out the weights.",
     ]
@@ -216,7 +221,12 @@ def _report(figures: dict[str, Any]) -> str:
         weights, rate, length = figures["weight_bytes_per_token"], figures["memory_rate"], figures["pool"][-1]["length"]
         copy = 1000 * length * figures["key_bytes_per_token"] / figures["host_copy_rate"]
         pinning = format_bytes(figures["pinning_overhead"] * 2**30)
+        operations, arithmetic = figures["operations_per_token"], figures["arithmetic_rate"]
+        peak = figures["weight_bytes"] + max(point["device_bytes"] for point in figures["pool"])
         lines += [
+            f"With the {format_bytes(figures['weight_bytes'])} of weights, the pool's run took {format_bytes(peak)}.",
+            f"Prefill's products take {operations / 1e9:.1f} GFLOP a token; "
+            f"{arithmetic / 1e12:.0f} TFLOP/s allows {arithmetic / operations:,.0f}/s.",
             f"A token reads {weights / 1e9:.2f} GB of weights; {rate / 1e12:.2f} TB/s allows {rate / weights:.1f}/s.",
             f"Copying the keys of {length:,} tokens from the host would take {copy:.1f} ms.",
             f"The driver takes {pinning} of device memory for each GiB that is pinned on the host.",

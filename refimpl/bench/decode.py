@@ -10,12 +10,14 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from refimpl.bench.machine import in_new_process, peak_memory, processor
+from refimpl.bench.parity import as_transformers_takes_it, load_in_float32
+from refimpl.checkpoints.gguf.files import is_gguf
+from refimpl.checkpoints.hub import SMOLLM
 from refimpl.context import Context
-from refimpl.display import note, table
-from refimpl.errors import KVFlashError, whole_number
-from refimpl.memory import format_bytes
-from refimpl.models.hub import SMOLLM
 from refimpl.models.load import load_model
+from refimpl.support.display import note, table
+from refimpl.support.errors import KVFlashError, whole_number
+from refimpl.support.memory import format_bytes
 
 
 @dataclass
@@ -27,6 +29,10 @@ class Timing:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", default=SMOLLM, metavar="MODEL", help="default: %(default)s")
+    add_run_arguments(parser)
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, default=7680, help="the prompt's length (default: %(default)s)")
     parser.add_argument("--new-tokens", type=int, default=256, help="how many to decode (default: %(default)s)")
     parser.add_argument("--pool", type=int, default=768, help="slots (default: %(default)s)")
@@ -39,8 +45,9 @@ def run(args: argparse.Namespace) -> None:
     whole_number("--new-tokens", args.new_tokens, least=1)
     if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
         raise KVFlashError("this benchmark times transformers too; install the `peers` extra")
+    as_transformers_takes_it(args.model)  # it may refuse
     note("timing kvflash")
-    ours, ids, figures = in_new_process(_time_kvflash, args)
+    ours, ids, figures = in_new_process(time_kvflash, args, True if is_gguf(args.model) else None)
     note("timing transformers")
     theirs, weight_bytes = in_new_process(_time_transformers, args, ids)
     figures["weight_bytes"] = weight_bytes
@@ -60,10 +67,14 @@ def run(args: argparse.Namespace) -> None:
     )
 
 
-def _time_kvflash(args: argparse.Namespace) -> tuple[Timing, list[int], dict[str, float]]:
-    model = load_model(args.model)
-    context = Context(model, args.pool, args.policy, max_ctx=args.tokens + args.new_tokens)
+def time_kvflash(args: argparse.Namespace, widen: bool | None) -> tuple[Timing, list[int], dict[str, float]]:
+    model = load_model(args.model, widen=widen)
     ids = np.random.default_rng(0).integers(model.vocab_size, size=args.tokens).tolist()
+    context = Context(model, args.pool, args.policy, max_ctx=args.tokens + args.new_tokens)
+    context.feed(ids[:8])  # so that no kernel is compiled, and no file read, on the clock
+    context.reset()
+    context.feed(ids[:1])
+    context.reset()
     started = time.perf_counter()
     context.feed(ids, lookahead=True)
     prefilled, lookahead_seconds = time.perf_counter(), context.stats.rescoring_seconds
@@ -76,12 +87,12 @@ def _time_kvflash(args: argparse.Namespace) -> tuple[Timing, list[int], dict[str
 
 def _time_transformers(args: argparse.Namespace, ids: list[int]) -> tuple[Timing, int]:
     import torch
-    from transformers import AutoModelForCausalLM, logging
+    from transformers import logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     warnings.simplefilter("ignore", FutureWarning)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, trust_remote_code=False)
+    model = load_in_float32(args.model)
     with torch.inference_mode():
         started = time.perf_counter()
         step = model(torch.tensor([ids]), logits_to_keep=1)

@@ -4,7 +4,7 @@ import random
 from importlib import resources
 from typing import NamedTuple
 
-from refimpl.models.tokenizer import Tokenizer
+from refimpl.checkpoints.tokenizer import Tokenizer
 
 # Small models confuse facts that are worded alike, so each of these has its own words.
 # (The start of the sentence, the question, possible answers.)

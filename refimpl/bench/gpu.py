@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from refimpl.device import Device
-from refimpl.errors import KVFlashError
+from refimpl.support.errors import KVFlashError
 
 SAMPLES, ROUNDS = 15, 5
 LONG = 10_000  # microseconds; a call that takes longer is timed just once
 PROBE_BYTES = 1 << 30  # far more than the L2 cache holds
+PROBE_SIDE = 8192
 
 
 def torch_with_cuda() -> Any:
@@ -64,6 +65,16 @@ def memory_rate(device: Device) -> float:
     """Bytes a second that a copy within the device reads and writes."""
     source, target = device.random((PROBE_BYTES // 2,), 1.0, seed=0), device.zeros((PROBE_BYTES,), np.uint8)
     return 2 * PROBE_BYTES * 1e6 / microseconds(lambda: target.data.copy_from_device_async(source.data, PROBE_BYTES))
+
+
+def arithmetic_rate(device: Device) -> float:
+    """Operations a second in one large bfloat16 product by cuBLAS; before sm_80, a float16 one."""
+    from cuda_kernels.runtime import backend  # needs Numba's CUDA target, as the benchmarks on a CPU do not
+
+    x, weight = (device.random((PROBE_SIDE, PROBE_SIDE), 1.0, seed) for seed in range(2))
+    if backend().capability < (8, 0):
+        x, weight = x.view(np.float16), weight.view(np.float16)
+    return 2 * PROBE_SIDE**3 * 1e6 / microseconds(lambda: backend().matmul(x, weight))
 
 
 def host_copy_rate(device: Device) -> float:

@@ -12,13 +12,14 @@ import numpy as np
 from refimpl import ops
 from refimpl.bench.attention import BACK_ENDS, LARGEST_ERROR, time_sdpa
 from refimpl.bench.gpu import memory_rate, microseconds, torch_microseconds, torch_with_cuda
+from refimpl.bench.products import SHAPES, expected_product, timing_weights
 from refimpl.bench.reports import output_folder, save
+from refimpl.cache_spec import Heads
 from refimpl.device import CpuDevice, Device, open_device
-from refimpl.display import note, table
-from refimpl.layout import Heads
-from refimpl.ops.formats import FORMATS, GROUP
+from refimpl.ops.formats.kv import FORMATS, GROUP
 from refimpl.ops.types import BlockTable
 from refimpl.paging.pool import Pool
+from refimpl.support.display import note, table
 
 # Qwen3.6-27B's sizes.
 HEADS, LAYERS, CHUNK = Heads(24, 4, 256, scale=1 / 16), 16, 64
@@ -48,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    device, torch, folder = open_device("cuda"), torch_with_cuda(), output_folder(args.out)
+    device, torch, folder = open_device("cuda"), torch_with_cuda(), output_folder(args.out, "kernels")
     rate = memory_rate(device)
     ladders = [_climb(device, TASKS[name](device), rate) for name in args.ladders]
     figures = {"card": device.description, "torch": torch.__version__, "memory_rate": rate, "ladders": ladders}
@@ -65,8 +66,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _climb(device: Device, task: Task, rate: float) -> dict[str, Any]:
+    from cuda_kernels.ops import LADDERS  # needs Numba's CUDA target, as other benchmarks do not
+
     rungs = []
-    for name, rung in list(device.ops.LADDERS[task.op].items())[task.lowest_rung - 1 :]:
+    for name, rung in list(LADDERS[task.op].items())[task.lowest_rung - 1 :]:
         note(f"{task.title}: {name}")
         error = task.error(task.calls[0](rung))
         if not error <= task.tolerance:
@@ -185,9 +188,32 @@ def _qk_scores(device: Device) -> Task:
     return Task(f"qk_scores, {CHUNKS:,} chunks", "qk_scores", calls, error, 1e-5, summaries.nbytes, peer / len(copies))
 
 
+def _linear(device: Device) -> Task:
+    import torch
+
+    (outputs, inputs), x = SHAPES[0], _normal(1, SHAPES[0][1])
+    (distinct, copies), our_x = timing_weights(device, "q4_k", SHAPES[0]), device.upload(x)
+    their_x = torch.from_numpy(x).cuda().bfloat16()
+    their_copies = [torch.randn(outputs, inputs, dtype=torch.bfloat16, device="cuda") for _ in copies]
+
+    def call(weight: Any, rung: Callable[..., Any]) -> Any:
+        return rung(our_x, weight)
+
+    return Task(
+        title=f"one token by {outputs:,} x {inputs:,} in Q4_K",
+        op="linear",
+        calls=[partial(call, weight) for weight in copies],
+        error=partial(_relative_error, device, expected_product(x, distinct, outputs)),
+        tolerance=1e-4,
+        bytes_moved=copies[0].nbytes,
+        torch=torch_microseconds(lambda: [their_x @ weight.T for weight in their_copies]) / len(copies),  # unquantised
+    )
+
+
 TASKS: dict[str, Callable[[Device], Task]] = {
     "decode": partial(_attention, tokens=1),
     "prefill": partial(_attention, tokens=QUERIES),
     "set_rows": _set_rows,
     "qk_scores": _qk_scores,
+    "linear": _linear,
 }

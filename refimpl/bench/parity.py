@@ -1,6 +1,7 @@
 """Compare our logits with transformers', and name the first layer that differs."""
 
 import argparse
+import importlib.util
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,14 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from refimpl.bench.facts import story
-from refimpl.display import note
-from refimpl.errors import KVFlashError, whole_number
-from refimpl.layout import Sliding
-from refimpl.models import hub
-from refimpl.models.checkpoint import Checkpoint
+from refimpl.cache_spec import Sliding
+from refimpl.checkpoints import hub
+from refimpl.checkpoints.gguf.files import Files, is_gguf
+from refimpl.checkpoints.safetensors_files import SafetensorsFiles
 from refimpl.models.load import load_model
 from refimpl.models.model import Model
 from refimpl.sequence import Sequence, settings_for
+from refimpl.support.display import note
+from refimpl.support.errors import FilePath, KVFlashError, whole_number
 
 TOLERANCE = 5e-3
 PAST_THE_WINDOW = 128  # tokens
@@ -67,16 +69,45 @@ def trace_kvflash(model: Model, ids: list[int]) -> Trace:
     return Trace(np.stack([np.concatenate(batches) for batches in outputs]), np.array(logits))
 
 
-def trace_transformers(folder: Path, ids: list[int]) -> Trace:
+def trace_transformers(source: FilePath, ids: list[int]) -> Trace:
     """In float32, in one batch."""
     import torch
 
-    model, outputs = _load_widening_on_use(folder), []
+    outputs: list[np.ndarray] = []
+    model = load_in_float32(source) if is_gguf(source) else _load_widening_on_use(hub.locate(source))
     for layer in model.get_decoder().layers:
         layer.register_forward_hook(lambda module, inputs, output: outputs.append(output[0].numpy().copy()))
     with torch.no_grad():
         logits = model(torch.tensor([ids]), use_cache=False).logits[0]
     return Trace(np.stack(outputs), logits.numpy())
+
+
+def as_transformers_takes_it(source: FilePath) -> dict[str, Any]:
+    """Arguments for `from_pretrained`. It has a GGUF reader of its own, which shares nothing with ours."""
+    arguments = {"pretrained_model_name_or_path": source, "trust_remote_code": False}
+    if not is_gguf(source):
+        return arguments
+    if not all(map(importlib.util.find_spec, ("gguf", "accelerate"))):
+        raise KVFlashError("transformers needs two more packages to read GGUF: pip install gguf accelerate")
+    first, *others = (Path(str(part)) for part in Files.open(source).downloaded().parts)
+    if others:
+        raise KVFlashError(f"transformers cannot read a split file such as {first}, so it cannot serve as a peer")
+    return arguments | {"pretrained_model_name_or_path": first.parent, "gguf_file": first.name}
+
+
+def load_in_float32(source: FilePath) -> Any:
+    """The whole model in memory, dequantised if need be."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    arguments = as_transformers_takes_it(source)
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(**arguments, dtype=torch.float32, output_loading_info=True)
+    except Exception as error:  # it knows fewer architectures than we do, and fails in many ways
+        raise KVFlashError(f"transformers cannot read {source} ({' '.join(str(error).split())[:200]})") from error
+    if missing := report["missing_keys"]:
+        raise KVFlashError(f"transformers did not find {min(missing)} in {source}, so it cannot serve as a reference")
+    return model
 
 
 def _load_widening_on_use(folder: Path) -> Any:
@@ -87,7 +118,7 @@ def _load_widening_on_use(folder: Path) -> Any:
     import torch
     from transformers import AutoModelForCausalLM
 
-    types = Checkpoint(folder).matrix_types()
+    types = SafetensorsFiles(folder).matrix_types()
     stored = torch.bfloat16 if types == {"BF16"} else torch.float16 if types == {"F16"} else torch.float32
 
     def keep_narrow(module: Any, name: str, parameter: Any) -> Any:
@@ -116,7 +147,7 @@ def _load_widening_on_use(folder: Path) -> Any:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a checkpoint's folder, or its Hugging Face id")
+    add("model", metavar="MODEL", help="a folder, a Hugging Face id, a .gguf file or owner/repo:QUANT")
     add("--tokens", type=int, help=f"the length of the text (default: the sliding window, if any, + {PAST_THE_WINDOW})")
     add("--tolerance", type=float, default=TOLERANCE, help="for any one logit (default: %(default)s)")
     add("--json", action="store_true", help="print the figures as one JSON object")
@@ -133,12 +164,12 @@ def run(args: argparse.Namespace) -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
-    model = load_model(args.model, widen=False)  # mapped, so that both sides share one copy of the weights
+    model = load_model(args.model, widen=False, round_activations=False)  # mapped, so both sides share the weights
     ids = _text(model, args.tokens)
     note(f"{model.name}: {len(ids):,} tokens through kvflash")
     ours = trace_kvflash(model, ids)
     note(f"and through transformers {transformers.__version__}")
-    result = compare(ours, trace_transformers(hub.locate(args.model), ids), args.tolerance)
+    result = compare(ours, trace_transformers(args.model, ids), args.tolerance)
 
     if args.json:
         print(json.dumps({"tokens": len(ids), "tolerance": args.tolerance, **result._asdict()}))

@@ -10,7 +10,8 @@ GIB = 1 << 30
 
 def _context(figures: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(10, 6.5), layout="constrained")
-    figure.suptitle(f"{Path(figures['model']).name}, random weights, {figures['kv']}, on {figures['device']}")
+    kind = f"random {figures['weights']}" if figures.get("weights") else "random"
+    figure.suptitle(f"{Path(figures['model']).name}, {kind} weights, {figures['kv']}, on {figures['device']}")
     decoding, prefill, device, host = panels = figure.subplots(2, 2, sharex=True).flat.copy()
     for full, points in [(False, figures["pool"]), (True, figures["full"])]:
         if not points:

@@ -9,13 +9,13 @@ from dataclasses import asdict, dataclass
 
 from refimpl.bench.facts import story
 from refimpl.bench.machine import in_new_process, peak_memory, processor
+from refimpl.checkpoints.hub import SMOLLM
 from refimpl.context import Context
-from refimpl.display import note, table
-from refimpl.errors import KVFlashError, whole_number
-from refimpl.memory import format_bytes
-from refimpl.models.hub import SMOLLM
 from refimpl.models.load import load_model
-from refimpl.prefix_cache import PrefixCache
+from refimpl.serving.prefix_cache import PrefixCache
+from refimpl.support.display import note, table
+from refimpl.support.errors import KVFlashError, whole_number
+from refimpl.support.memory import format_bytes
 
 QUESTIONS = ["\n\nQuestion: Who brought the flour up the hill?\nAnswer:", "\n\nQuestion: What did Pim do?\nAnswer:"]
 

@@ -13,14 +13,16 @@ from pathlib import Path
 from refimpl.bench.facts import story
 from refimpl.bench.machine import processor
 from refimpl.context import Context
-from refimpl.conversation import opening, user_turn
 from refimpl.decoding.proposers.load import load_proposer
-from refimpl.display import note, table
-from refimpl.errors import KVFlashError, whole_number
+from refimpl.decoding.speculator import MOST_NODES
+from refimpl.decoding.token_tree import TokenTree
+from refimpl.decoding.verifier import Verifier
 from refimpl.models.load import load_model
 from refimpl.models.model import Model
-from refimpl.prefix_cache import PrefixCache
-from refimpl.token_tree import TokenTree
+from refimpl.serving.conversation import opening, user_turn
+from refimpl.serving.prefix_cache import PrefixCache
+from refimpl.support.display import note, table
+from refimpl.support.errors import KVFlashError, whole_number
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PARAGRAPHS = 7  # of the story: enough to overflow the default pool
@@ -48,16 +50,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--new-tokens", type=int, default=128, help="how many each arm decodes (default: %(default)s)")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="default: %(default)s")
     add("--kv", help="the KV format (default: the device's)")
-    add("--verify", action="store_true", help=f"time a pass over {VERIFIED} tokens, on random weights: needs no files")
+    add("--verify", action="store_true", help=f"time a pass over {VERIFIED} tokens, and any --tree, on random weights")
     add("--json", action="store_true", help="print the figures as JSON")
 
 
 def run(args: argparse.Namespace) -> None:
     whole_number("--new-tokens", args.new_tokens, least=1)
+    tree = _binary_tree(args.tree) if args.verify and args.tree is not None else None
     model = load_model(args.model, args.device, random_weights=args.verify)
     place = processor() if args.device == "cpu" else model.device.description
     if args.verify:
-        figures = _time_one_pass(Context(model, args.pool, "lru", args.kv))
+        figures = _time_one_pass(Context(model, args.pool, "lru", args.kv), TokenTree.chain([3] * VERIFIED))
+        if tree:
+            of_tree = _time_one_pass(Context(model, args.pool, "lru", args.kv), tree)
+            figures |= {f"tree: {name}": value for name, value in of_tree.items()}
         lines = [f"{name}: {value:.3f}" for name, value in figures.items()]
         heading = f"{args.model}, random weights, pool {args.pool}, on {place}"
         print(json.dumps({"device": place, **figures}) if args.json else "\n".join([heading, *lines]))
@@ -119,11 +125,21 @@ def _race(model: Model, args: argparse.Namespace, task: str, cache: PrefixCache)
         yield Arm(task, name, speed, stats.rounds, stats.tokens_per_round, stats.acceptance, same)
 
 
-def _time_one_pass(context: Context) -> dict[str, float]:
-    """Medians, in milliseconds, with a full pool. A round here accepts half its guesses, so it has to roll back."""
+def _binary_tree(guesses: int) -> TokenTree:
+    """A first child is the token 3, like every guess of the chain."""
+    if not 1 <= guesses <= MOST_NODES:
+        raise KVFlashError(f"--tree must be from 1 to {MOST_NODES}, not {guesses}")
+    nodes = range(1 + guesses)
+    return TokenTree([4 - node % 2 for node in nodes], [(node - 1) // 2 for node in nodes])
+
+
+def _time_one_pass(context: Context, tree: TokenTree) -> dict[str, float]:
+    """Medians, in milliseconds, with a full pool. A round here accepts only some guesses, so it has to roll back."""
     sequence, device, chunk = context.sequence, context.model.device, context.settings.chunk
     context.feed([1] * ((context.settings.pool or 0) + chunk))
-    times: dict[str, list[float]] = {"plain step ms": [], f"verifying {VERIFIED} ms": [], "whole round ms": []}
+    nodes = len(tree.tokens)
+    verifier = Verifier(sequence, tree_nodes=1 if tree.is_chain else nodes)
+    times: dict[str, list[float]] = {"plain step ms": [], f"verifying {nodes} ms": [], "whole round ms": []}
 
     def clock() -> float:
         device.synchronize()
@@ -135,10 +151,11 @@ def _time_one_pass(context: Context) -> dict[str, float]:
         started = clock()
         sequence.run([2])
         stepped = clock()
-        sequence.verify(TokenTree.chain([3] * VERIFIED))
+        verifier.verify(tree)
         verified = clock()
-        for token in [3] * (VERIFIED // 2) + [4]:
-            sequence.accept(token)
+        for token in [3] * (VERIFIED // 2):
+            verifier.accept(token)
+        verifier.drop_guesses()
         for series, elapsed in zip(
             times.values(), (stepped - started, verified - stepped, clock() - stepped), strict=True
         ):

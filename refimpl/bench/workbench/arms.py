@@ -3,17 +3,17 @@
 import argparse
 import zlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from refimpl.errors import KVFlashError
 from refimpl.models.load import load_model
 from refimpl.models.model import Model
+from refimpl.policies.from_file import neighbours_of, parts_of
 from refimpl.policies.policy import Evidence, Policy
 from refimpl.policies.registry import make_policy
+from refimpl.support.errors import KVFlashError
 
 FULL = "full cache"
 CONTROLS = ("lru", "random")
@@ -21,11 +21,11 @@ CONTROLS = ("lru", "random")
 
 class Contender(NamedTuple):
     make: Callable[[], object]  # a new policy, for each text
-    origin: str  # a hash of its file or its drafter: when that changes, its earlier results are void
+    origin: str  # a hash of its files or its drafter: when that changes, its earlier results are void
 
 
 class Random(Policy):
-    """The same budget, spent blindly. The draw depends on the text alone, so a run can be repeated."""
+    """A policy that chooses at random. The draw depends on the text alone, so a run can be repeated."""
 
     def scores(self, evidence: Evidence) -> np.ndarray:
         seed = zlib.crc32(np.array(evidence.tokens + evidence.upcoming, "<i4").tobytes())
@@ -65,5 +65,7 @@ def _contender(name: str, drafter: Model | None) -> Contender:
 
     make()  # so that a mistake stops the run at its start
     if ":" in name:
-        return Contender(make, xxhash.xxh3_64_hexdigest(Path(name.rpartition(":")[0]).expanduser().read_bytes()))
+        path, _, _ = parts_of(name)
+        neighbours = sorted(file for files in neighbours_of(path).values() for file in files)
+        return Contender(make, xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in [path, *neighbours])))
     return Contender(make, drafter.fingerprint if drafter else "")

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from refimpl.bench.reports import save_plot
 from refimpl.bench.workbench.arms import FULL
 from refimpl.bench.workbench.intervals import wilson
 from refimpl.bench.workbench.report import by_condition
@@ -18,7 +19,7 @@ def draw(results: Results, folder: Path) -> None:
     """Of the facts, or, in a run without any, of whatever else was planted."""
     for condition, policies in by_condition(results).items():
         tasks = {outcome.task for outcome in policies[FULL]}
-        task = next((task for task in ("fact", "decoy", "copy") if task in tasks), None)
+        task = next((task for task in ("fact", "decoy", "copy", "instructed") if task in tasks), None)
         if task is None:
             continue
         planted = {
@@ -27,7 +28,9 @@ def draw(results: Results, folder: Path) -> None:
         }
         for kind, figure in {"depth": by_depth(planted), "residency": residency(planted)}.items():
             figure.suptitle(f"{Path(results.about['model']).name}, {condition}: {task} trials", fontsize=10)
-            figure.savefig(folder / f"{kind}-{condition.length}-{condition.pool}-{condition.kv}.png", dpi=100)
+            others = condition.others.replace(", ", "-").replace(" ", "")
+            name = f"{kind}-{condition.length}-{condition.pool}-{condition.kv}{others}.png"
+            save_plot(figure, folder / name, dpi=100)
 
 
 def by_depth(policies: dict[str, list[Outcome]]) -> Figure:
@@ -49,7 +52,7 @@ def by_depth(policies: dict[str, list[Outcome]]) -> Figure:
 def residency(policies: dict[str, list[Outcome]]) -> Figure:
     """A row for each trial. A policy that works has its resident chunks on the diagonal, where the answers are."""
     pooled = {name: outcomes for name, outcomes in policies.items() if name != FULL}
-    chunks = 1 + max(max(outcome.resident) for outcome in policies[FULL])
+    chunks = 1 + max(max(outcome.resident) for outcomes in pooled.values() for outcome in outcomes)
     figure = Figure((2 * len(pooled) + 0.5, 2.9), layout="constrained")
     panels = figure.subplots(1, len(pooled), sharey=True, squeeze=False)[0]
     for axes, (name, outcomes) in zip(panels, pooled.items(), strict=True):

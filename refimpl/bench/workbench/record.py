@@ -7,19 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from refimpl.bench.workbench.recording import Moment, Recording
+from refimpl.bench.workbench.recording import RECORDING, Moment, Recording
 from refimpl.bench.workbench.texts import Planter, Text, Trial, add_text_arguments, longest, recipe_from
 from refimpl.context import Context
-from refimpl.display import note, progress_bar
-from refimpl.errors import KVFlashError, whole_number
-from refimpl.memory import format_bytes
 from refimpl.models.load import load_model
 from refimpl.models.model import Model
-from refimpl.paging.settings import LOOKAHEAD
-from refimpl.policies.attention_map import attention_map
+from refimpl.paging.settings import RECENT
+from refimpl.policies.drafter.attention_map import attention_map
 from refimpl.policies.policy import Evidence
 from refimpl.sequence import Sequence
-from refimpl.text_files import read_text
+from refimpl.support.display import note, progress_bar
+from refimpl.support.errors import KVFlashError, whole_number
+from refimpl.support.memory import format_bytes
+from refimpl.support.text_files import read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,12 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     pool, seed = whole_number("--pool", args.pool, least=1), whole_number("--seed", args.seed, least=0)
     recipe, filler, path = recipe_from(args, pool), read_text(args.filler), Path(args.out).expanduser()
-    length = whole_number("--length", args.length, least=pool + (recipe.passages + 1) * LOOKAHEAD)
+    length = whole_number("--length", args.length, least=pool + (recipe.passages + 1) * RECENT)
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise KVFlashError(f"cannot write {path}; --out must name a file in a folder that exists and is writable")
+    RECORDING.refuse_others(path)
     model = load_model(args.model, args.device)
     text = Planter(model, filler, replace(recipe, passages=0)).text(length, seed)  # here they lie within the text
-    stops = np.linspace(pool, length - LOOKAHEAD, recipe.passages + 1, dtype=int)[1:].tolist()
+    stops = np.linspace(pool, length - RECENT, recipe.passages + 1, dtype=int)[1:].tolist()
     recording = record(model, text, stops)
     recording.save(path)
     note(f"saved {len(recording.moments)} moments in {path} ({format_bytes(path.stat().st_size)})")
@@ -52,7 +53,7 @@ def record(model: Model, text: Text, stops: list[int]) -> Recording:
     with progress_bar("reading", len(text.ids)) as progress:
         for stop in stops:
             context.feed(text.ids[len(context) : stop], progress=progress)
-            moments.append(_moment(context, Trial("prose", [], text.ids[stop : stop + LOOKAHEAD])))
+            moments.append(_moment(context, Trial("prose", [], text.ids[stop : stop + RECENT])))
         context.feed(text.ids[len(context) :], progress=progress)
     with progress_bar("asking", len(text.trials)) as progress:
         for done, trial in enumerate(text.trials, start=1):
@@ -65,11 +66,11 @@ def record(model: Model, text: Text, stops: list[int]) -> Recording:
 
 def _moment(context: Context, trial: Trial) -> Moment:
     """What a reselect would see now, and where the queries that produce the expected tokens then look."""
-    sequence, chunk, mark = context.sequence, context.settings.chunk, context.sequence.mark()
+    sequence, chunk, mark = context.sequence, context.settings.chunk, context.mark()
     if trial.prompt:
         context.feed(trial.prompt)
     queries = _evidence(sequence).plain_queries()[:, -len(trial.prompt) :]  # with no prompt, all of them
-    expected = trial.expected[:LOOKAHEAD]
+    expected = trial.expected[:RECENT]
     if expected[:-1]:
         context.feed(expected[:-1])
     by_token = np.mean([layer.mean(axis=(0, 1)) for layer in attention_map(sequence, len(expected), rope=True)], axis=0)
@@ -81,4 +82,4 @@ def _moment(context: Context, trial: Trial) -> Moment:
 
 
 def _evidence(sequence: Sequence) -> Evidence:
-    return Evidence(sequence, sequence.latest_queries(LOOKAHEAD), upcoming=[])
+    return Evidence(sequence, sequence.latest_queries(RECENT), upcoming=[])

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refimpl.errors import KVFlashError
-from refimpl.layout import Heads, Paged
-from refimpl.paging.tensor_file import TensorFile, write_tensor_file
-from refimpl.text_files import writing
+from refimpl.cache_spec import Heads, Paged
+from refimpl.support.errors import KVFlashError
+from refimpl.support.output_files import writing
+from refimpl.support.tensor_file import TensorFile, tensor_file_kind, write_tensor_file
 
 FORMAT, VERSION = "kvflash-recording", 1
+RECORDING = tensor_file_kind("a recording", FORMAT)
 
 
 class Moment(NamedTuple):
@@ -46,6 +47,7 @@ class Recording:
             tensors |= {f"queries.{index}": moment.queries.astype(np.float16), f"mass.{index}": moment.mass}
         about = {"model": self.model, "vocab_size": self.vocab_size, **asdict(self.paged)}
         about["moments"] = [[moment.task, moment.length, moment.upcoming, moment.source] for moment in self.moments]
+        RECORDING.refuse_others(path)
         with writing(path):
             write_tensor_file(path, {"format": FORMAT, "version": str(VERSION), "about": json.dumps(about)}, tensors)
 

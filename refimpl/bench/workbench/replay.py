@@ -13,18 +13,17 @@ import numpy as np
 from refimpl.bench.workbench.arms import add_policy_arguments, chosen_policies
 from refimpl.bench.workbench.intervals import bootstrap
 from refimpl.bench.workbench.recording import Moment, Recording
+from refimpl.checkpoints.tokenizer import Tokenizer
 from refimpl.device import CpuDevice
-from refimpl.display import progress_bar, table
-from refimpl.errors import KVFlashError
-from refimpl.models import hub
-from refimpl.models.load import load_model
-from refimpl.models.tokenizer import Tokenizer
+from refimpl.models.load import load_model, load_tokenizer
 from refimpl.ops.types import Rows
 from refimpl.paging.page_table import PageTable
 from refimpl.paging.settings import Settings
 from refimpl.paging.staging import BATCH_CHUNKS, Staged
 from refimpl.policies.policy import Evidence, Policy
 from refimpl.policies.registry import make_policy
+from refimpl.support.display import progress_bar, table
+from refimpl.support.errors import KVFlashError
 
 BEST = "best possible"
 GROUPS = {"questions": ("fact", "decoy"), "copy probes": ("copy",), "plain prose": ("prose",)}
@@ -36,7 +35,7 @@ The keys come from a full cache. Replay cannot see how eviction changes later ke
 
 
 class Kept(NamedTuple):
-    """By one policy, at one moment."""
+    """What one policy kept, at one moment."""
 
     task: str
     mass: float
@@ -46,7 +45,7 @@ class Kept(NamedTuple):
 
 
 class RecordedEvidence(Evidence):
-    """All that a policy sees in the engine, but for `model`."""
+    """All that a policy sees in the engine, but for `model` and the values."""
 
     def __init__(self, recording: Recording, moment: Moment, settings: Settings, page_table: PageTable) -> None:
         self._recording, self._length = recording, moment.length
@@ -54,7 +53,7 @@ class RecordedEvidence(Evidence):
         self.device = CpuDevice()
         self.ops = self.device.ops
         self.chunks, self.candidates = page_table.chunks, page_table.unprotected()
-        self.upcoming, self.queries = list(moment.upcoming), moment.queries.copy()
+        self.upcoming, self.queries, self.last_scores = list(moment.upcoming), moment.queries.copy(), {}
 
     @property
     def tokens(self) -> list[int]:
@@ -63,6 +62,9 @@ class RecordedEvidence(Evidence):
     @property
     def tokenizer(self) -> Tokenizer:
         return _tokenizer_of(self._recording.model)
+
+    def plain_values(self, chunks: list[int]) -> np.ndarray:
+        raise KVFlashError("a recording holds no values; measure this policy with `kvflash bench recall`")
 
     def stored_keys(self, chunks: list[int]) -> Iterator[Staged]:
         for first in range(0, len(chunks), BATCH_CHUNKS):
@@ -74,7 +76,9 @@ class RecordedEvidence(Evidence):
 
 @cache
 def _tokenizer_of(model: str) -> Tokenizer:
-    return Tokenizer(hub.locate(model))
+    if (tokenizer := load_tokenizer(model)) is None:
+        raise KVFlashError(f"{model} has no tokenizer")
+    return tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,12 +10,12 @@ from refimpl.bench.workbench.arms import add_policy_arguments, chosen_policies, 
 from refimpl.bench.workbench.texts import add_source_arguments
 from refimpl.bench.workbench.trials import shared_prefill
 from refimpl.context import Context
-from refimpl.display import note, table
-from refimpl.errors import KVFlashError, whole_number
 from refimpl.models.load import load_model
-from refimpl.paging.settings import LOOKAHEAD, Settings
+from refimpl.paging.settings import RECENT, Settings
 from refimpl.policies.registry import make_policy
-from refimpl.text_files import read_text
+from refimpl.support.display import note, table
+from refimpl.support.errors import KVFlashError, whole_number
+from refimpl.support.text_files import read_text
 
 
 @dataclass
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    length = whole_number("--length", args.length, least=whole_number("--pool", args.pool, 1) + LOOKAHEAD + 1)
+    length = whole_number("--length", args.length, least=whole_number("--pool", args.pool, 1) + RECENT + 1)
     reselects, filler = whole_number("--reselects", args.reselects, least=1), read_text(args.filler)
     model = load_model(args.model, args.device)
     if model.tokenizer is None:
@@ -53,10 +53,10 @@ def run(args: argparse.Namespace) -> None:
             raise KVFlashError(f"{name} would decode to {end:,} tokens, beyond the limit of {limit:,}; lower --length")
 
     timings = {}
-    with shared_prefill(model, ids[:-LOOKAHEAD], args.pool, None, max(ends.values())) as context_with:
+    with shared_prefill(model, ids[:-RECENT], args.pool, None, max(ends.values())) as context_with:
         for name, policy in policies.items():
             note(f"timing {name}")
-            timings[name] = _time(context_with(policy), ids[-LOOKAHEAD:], ends[name] - length)
+            timings[name] = _time(context_with(policy), ids[-RECENT:], ends[name] - length)
     machine = processor() if args.device == "cpu" else model.device.description
     if args.json:
         print(json.dumps({"machine": machine, "policies": {name: asdict(t) for name, t in timings.items()}}))
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _length_after(reselects: int, policy: object, length: int) -> int:
     """Whole intervals, and the one token before which the last reselect happens."""
-    checked, end, last = make_policy(policy), length, length - LOOKAHEAD
+    checked, end, last = make_policy(policy), length, length - RECENT
     for _ in range(reselects):
         end = last = end + max(Settings.tau, checked.interval(last))
     return end + 1

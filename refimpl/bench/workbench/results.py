@@ -1,26 +1,37 @@
 """The results of `bench recall` as a JSON file. It is rewritten after every arm, and a rerun goes on from it."""
 
 import json
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from refimpl.bench.workbench.trials import Outcome
-from refimpl.errors import KVFlashError
-from refimpl.text_files import writing
+from refimpl.paging.settings import Settings
+from refimpl.support.errors import KVFlashError
+from refimpl.support.output_files import Kind, writing
 
-FORMAT, VERSION = "kvflash-recall", 1
+FORMAT, VERSION = "kvflash-recall", 2  # 2 adds the fields that have defaults, in `Arm` and `Outcome`
+RESULTS = Kind("from `bench recall`", rb'\s*\{.*"format": ?"%s"' % FORMAT.encode())
 
 
 class Arm(NamedTuple):
-    """One policy on one text."""
+    """One policy on one task's texts. For a user's question, `length` is 0 and `seed` is its number."""
 
     length: int
     seed: int
     kv: str
     pool: int | None
     policy: str
+    task: str = "planted"
+    tau: int = Settings.tau
+    chunk: int = Settings.chunk
+    tail: int = Settings.tail
+    exact: bool = False
+
+    @property
+    def paging(self) -> dict[str, Any]:
+        """Arms of one text that agree in these, and in `pool`, can share its prefill."""
+        return {"tau": self.tau, "chunk": self.chunk, "tail": self.tail, "exact": self.exact}
 
 
 @dataclass
@@ -36,11 +47,9 @@ class Results:
             for arm, outcomes in self.outcomes.items()
         ]
         contents = {"format": FORMAT, "version": VERSION, "about": self.about, "setup": self.setup, "arms": arms}
-        partial = path.with_name(f"{path.name}.partial")
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_text(json.dumps(contents) + "\n", encoding="utf-8")
-            os.replace(partial, path)  # in one step, so that an interruption leaves the earlier file whole
+        RESULTS.write(path, json.dumps(contents).encode() + b"\n")
 
     @classmethod
     def load(cls, path: Path) -> "Results":
@@ -48,14 +57,14 @@ class Results:
             contents = json.loads(path.read_bytes())
             if contents["format"] != FORMAT:
                 raise ValueError("another format")
-            if contents["version"] != VERSION:
+            if contents["version"] not in (1, VERSION):
                 raise KVFlashError(
-                    f"{path} has format version {contents['version']} and this kvflash reads {VERSION}; "
+                    f"{path} has format version {contents['version']} and this kvflash reads up to {VERSION}; "
                     "upgrade, or choose another --out"
                 )
             results = cls(dict(contents["setup"]), dict(contents["about"]))
             for entry in contents["arms"]:
-                arm = Arm(*(entry[name] for name in Arm._fields))
+                arm = Arm(**{name: entry[name] for name in Arm._fields if name in entry})
                 results.outcomes[arm] = [Outcome(**outcome) for outcome in entry["outcomes"]]
                 results.origins[arm] = entry["origin"]
         except OSError as error:

@@ -2,14 +2,18 @@
 
 import argparse
 import random
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from refimpl.bench.facts import KINDS, MORE_KINDS, Fact, draw_facts, draw_lookalikes
-from refimpl.errors import KVFlashError, whole_number
+from refimpl.checkpoints.tokenizer import UNFINISHED, shared_length
 from refimpl.models.model import Model
-from refimpl.models.tokenizer import UNFINISHED, shared_length
-from refimpl.paging.settings import LOOKAHEAD, Settings
+from refimpl.paging.settings import RECENT, Settings
+from refimpl.support.display import note
+from refimpl.support.errors import KVFlashError, whole_number
 
 COPY_GIVEN, COPY_SCORED = 32, 16  # tokens of a copy probe
 PASSAGE = 64  # tokens of plain prose that are scored after each reselect
@@ -23,11 +27,18 @@ COUNTS = {  # of each task in one text: the default, the most, and what it is
 
 
 class Trial(NamedTuple):
-    task: str  # "fact", "decoy", "copy" or "prose"
+    """One question to a context that has read the text."""
+
+    task: str  # a key of the report's TITLES
     prompt: list[int]  # follows the text, and is fed with a lookahead
     expected: list[int]  # what should follow the prompt
-    source: range = range(0)  # the positions in the text that hold it
+    source: Sequence[int] = range(0)  # the positions in the text that hold it
     fact: Fact | None = None
+    lookahead: bool | int = True
+    # With `spans` or `free`, `expected` is forced through the decoding loop, and the lookahead never sees it.
+    spans: Sequence[range] = ()  # of `expected`; each counts if the model predicts all its tokens
+    free: int = 0  # tokens that the model then writes by itself
+    answers: Sequence[str] = ()  # to be found in those
 
 
 class Text(NamedTuple):
@@ -46,14 +57,14 @@ class Recipe:
     largest_pool: int
 
 
-def add_source_arguments(parser: argparse.ArgumentParser) -> None:
+def add_source_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
     parser.add_argument("model", metavar="MODEL", help="a checkpoint's folder, or its Hugging Face id")
-    parser.add_argument("--filler", required=True, metavar="FILE", help="real prose, such as a novel")
+    parser.add_argument("--filler", required=required, metavar="FILE", help="real prose, such as a novel")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: %(default)s")
 
 
-def add_text_arguments(parser: argparse.ArgumentParser) -> None:
-    add_source_arguments(parser)
+def add_text_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    add_source_arguments(parser, required)
     add = parser.add_argument_group("in each text").add_argument
     for name, (default, _, meaning) in COUNTS.items():
         add(f"--{name}", type=int, default=default, metavar="N", help=f"{meaning} (default: %(default)s)")
@@ -73,50 +84,58 @@ def recipe_from(args: argparse.Namespace, largest_pool: int) -> Recipe:
 
 
 class Planter:
+    """Makes texts from one filler, for one model."""
+
     def __init__(self, model: Model, filler: str, recipe: Recipe) -> None:
         if model.tokenizer is None:
             raise KVFlashError(f"{model.name} has no tokenizer.json, so it cannot read the filler")
         self.model, self.tokenizer, self.recipe = model, model.tokenizer, recipe
         self.filler = self.tokenizer.encode(filler)
-        if not recipe.facts + recipe.decoys:
-            self.opening = self.tokenizer.encode_raw("")
-        elif self.tokenizer.chat_template is None:
-            raise KVFlashError(f"{model.name} has no chat template to ask a question in; use --facts 0 --decoys 0")
-        else:
-            self.opening = self._turn("A")[: shared_length(self._turn("A"), self._turn("B"))]
+        self.opening = self.chat_opening if recipe.facts + recipe.decoys else self.tokenizer.encode_raw("")
+
+    @cached_property
+    def chat_opening(self) -> list[int]:
+        """What the chat template puts before the user's words."""
+        if self.tokenizer.chat_template is None:
+            note(f"{self.model.name} has no chat template, so each question is a line of plain text")
+        return self._turn("A")[: shared_length(self._turn("A"), self._turn("B"))]
+
+    def closing(self, question: str) -> list[int]:
+        """What follows the document: a blank line, the question, and the template up to the reply."""
+        return self.tokenizer.encode("\n\n") + self._turn(question)[len(self.chat_opening) :]
 
     def text(self, length: int, seed: int) -> Text:
         """Exactly `length` tokens. The seed chooses the stretch of filler, what is planted, and where."""
-        rng = random.Random(seed)
+        rng, passages = random.Random(seed), range(self.recipe.passages)
         plants = self._plants(rng)
-        places = self._places(rng, length, [len(plant) for plant, _ in plants])
-        needed = length + self.recipe.passages * (LOOKAHEAD + PASSAGE)
-        if len(self.filler) < needed:
+        more = len(passages) * (RECENT + PASSAGE)
+        ids, starts, prose = self.sow(rng, length, self.opening, [plant for plant, _ in plants], more)
+        trials = [
+            trial._replace(source=range(start + trial.source[0], start + trial.source[-1] + 1))
+            for (_, trial), start in zip(plants, starts, strict=True)
+            if trial
+        ]
+        onward = [Trial("prose", [*islice(prose, RECENT)], [*islice(prose, PASSAGE)]) for _ in passages]
+        return fitting(Text(ids, trials, onward), length, self.model)
+
+    def sow(
+        self, rng: random.Random, length: int, opening: list[int], plants: list[list[int]], more: int = 0
+    ) -> tuple[list[int], list[int], Iterator[int]]:
+        """A text of `length` tokens with the plants in it, where each one starts, and `more` tokens of the prose."""
+        places = self.places(rng, length, len(opening), [len(plant) for plant in plants])
+        if len(self.filler) < length + more:
             raise KVFlashError(
                 f"the filler is {len(self.filler):,} tokens long, and a text of {length:,} with its passages needs "
-                f"{needed:,}; give a longer file or a shorter length"
+                f"{length + more:,}; give a longer file or a shorter length"
             )
-        prose = iter(self.filler[rng.randrange(len(self.filler) - needed + 1) :])
-
-        ids, trials = list(self.opening), []
-        for (plant, trial), place in zip(plants, places, strict=True):
+        prose = iter(self.filler[rng.randrange(len(self.filler) - length - more + 1) :])
+        ids, starts = list(opening), []
+        for plant, place in zip(plants, places, strict=True):
             while len(ids) < place.start or (len(ids) < place.stop and not self._ends_sentence(ids[-1])):
                 ids.append(next(prose))
-            if trial is not None:
-                trials.append(trial._replace(source=range(len(ids) + trial.source.start, len(ids) + trial.source.stop)))
+            starts.append(len(ids))
             ids += plant
-        ids += [next(prose) for _ in range(length - len(ids))]
-        passages = [
-            Trial("prose", [next(prose) for _ in range(LOOKAHEAD)], [next(prose) for _ in range(PASSAGE)])
-            for _ in range(self.recipe.passages)
-        ]
-        text = Text(ids, trials, passages)
-        if longest(text) > self.model.max_ctx:
-            raise KVFlashError(
-                f"a text of {length:,} tokens is {longest(text):,} with what follows it, beyond this model's limit of "
-                f"{self.model.max_ctx:,}; use a length of {self.model.max_ctx - longest(text) + length:,} or less"
-            )
-        return text
+        return [*ids, *islice(prose, length - len(ids))], starts, prose
 
     def _plants(self, rng: random.Random) -> list[tuple[list[int], Trial | None]]:
         """In the order of planting, each with its trial, whose `source` counts from the plant's start."""
@@ -134,7 +153,7 @@ class Planter:
         encode = self.tokenizer.encode
         plant = encode(f" {fact.sentence}")
         answer = range(shared_length(plant, encode(f" {fact.opening}")), len(plant) - 1)
-        prompt = encode("\n\n") + self._turn(fact.question)[len(self.opening) :] + encode(fact.opening)
+        prompt = self.closing(fact.question) + encode(fact.opening)
         return plant, Trial(task, prompt, plant[answer.start : answer.stop], answer, fact)
 
     def _copy(self, rng: random.Random) -> tuple[list[int], Trial]:
@@ -145,9 +164,9 @@ class Planter:
                 plant.append(id_)
         return plant, Trial("copy", plant[:COPY_GIVEN], plant[COPY_GIVEN:], range(COPY_GIVEN, len(plant)))
 
-    def _places(self, rng: random.Random, length: int, sizes: list[int]) -> list[range]:
+    def places(self, rng: random.Random, length: int, opening: int, sizes: list[int]) -> list[range]:
         """Evenly spread, with a random shift. Each plant goes at the first sentence end in its range, or at its end."""
-        first = max(Settings.sinks * Settings.chunk, len(self.opening))
+        first = max(Settings.sinks * Settings.chunk, opening)
         last = length - self.recipe.largest_pool
         if self.recipe.depths is not None:
             first, stop = max(first, int(self.recipe.depths[0] * length)), int(self.recipe.depths[1] * length)
@@ -167,6 +186,8 @@ class Planter:
         return [range(slot + rng.randrange(gap // 2 + 1), slot + gap) for slot in slots]
 
     def _turn(self, content: str) -> list[int]:
+        if self.tokenizer.chat_template is None:  # a base model
+            return self.tokenizer.encode_raw("") + self.tokenizer.encode(f"{content}\n")
         return self.tokenizer.encode_chat([{"role": "user", "content": content}], enable_thinking=False)
 
     def _ends_sentence(self, id_: int) -> bool:
@@ -175,5 +196,14 @@ class Planter:
 
 def longest(text: Text) -> int:
     """The most tokens that a context holds during this text's trials."""
-    asked = [len(trial.prompt) + len(trial.expected) + SPARE_TOKENS for trial in text.trials]
+    asked = [len(trial.prompt) + len(trial.expected) + max(trial.free, SPARE_TOKENS) for trial in text.trials]
     return len(text.ids) + max([*asked, sum(len(trial.prompt) + len(trial.expected) for trial in text.passages)])
+
+
+def fitting(text: Text, length: int, model: Model) -> Text:
+    if longest(text) > model.max_ctx:
+        raise KVFlashError(
+            f"a text of {length:,} tokens is {longest(text):,} with what follows it, beyond this model's limit of "
+            f"{model.max_ctx:,}; use a length of {model.max_ctx - longest(text) + length:,} or less"
+        )
+    return text
