@@ -1,0 +1,79 @@
+"""What the requests of both APIs have in common."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from refimpl.decoding.sampling import Sampler
+
+Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Stops = Annotated[list[Stop], Field(max_length=64)]
+Count = Annotated[int, Field(ge=0, le=2**31)]
+
+
+def _nullable(schema: dict[str, Any]) -> None:
+    for name in schema["properties"].keys() - set(schema.get("required", ())):
+        schema["properties"][name] = {"anyOf": [schema["properties"][name], {"type": "null"}]}
+
+
+class Strict(BaseModel):
+    """A JSON object with these fields only, as an unknown one might be meant to change the answer. Null is absent."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True, json_schema_extra=_nullable)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class TextPart(Strict):
+    """The only kind of content that these models read."""
+
+    type: Literal["text"]
+    text: str
+    cache_control: Any = None  # every prompt is cached
+    citations: Annotated[list[Any], Field(max_length=0)] = []
+
+
+def text_of(content: str | Iterable[TextPart]) -> str:
+    """Many templates take only a string."""
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
+class TemplateSwitches(Strict):
+    """The template's variables that a request may set."""
+
+    enable_thinking: bool | None = None
+    preserve_thinking: bool | None = None
+
+
+class Sampling(Strict):
+    """The fields of any request for an answer."""
+
+    model: str = ""  # only echoed, as there is one
+    stream: bool = False
+    max_tokens: Count | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] = 0.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1, le=2**31)] = 0  # 0 and -1 are no limit
+    seed: int | None = None
+    repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] = 1.0
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    # These change no answer.
+    metadata: Any = None
+    service_tier: Any = None
+    session_id: Any = None
+
+    def sampling(self, default_max_tokens: int) -> dict[str, Any]:
+        """Arguments for `Context.generate`."""
+        seed = None if self.seed is None else self.seed % 2**64
+        sampler = Sampler(self.temperature, self.top_k if self.top_k > 0 else None, self.top_p, seed)
+        penalties = self.model_dump(include={"repetition_penalty", "presence_penalty", "frequency_penalty"})
+        return {
+            "max_tokens": default_max_tokens if self.max_tokens is None else self.max_tokens,
+            **vars(sampler),
+            **penalties,
+        }
