@@ -1,11 +1,13 @@
-"""The checks of lessons 1 to 11. Each takes the learner's answer and returns "Right." or a hint."""
+"""The checks of the paging lessons, and of the learner's pager. Each takes an answer, and gives "Right." or a hint."""
 
+import textwrap
 from collections.abc import Callable
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from refimpl.cache_spec import Heads
 from refimpl.conformance import BrokenRule, WrongOutput, check_pager, check_quantisation
 from refimpl.conformance.cases import attention_case
 from refimpl.context import Context
@@ -13,8 +15,7 @@ from refimpl.course.lookup_model import recall
 from refimpl.course.tiny_models import CONFIGS, POOL, random_text, tiny_model
 from refimpl.course.verdicts import exercise, require
 from refimpl.device import CpuDevice
-from refimpl.layout import Heads
-from refimpl.ops.formats import FORMATS
+from refimpl.ops.formats.kv import FORMATS
 from refimpl.paging.page_table import PageTable
 from refimpl.paging.pool import Pool
 
@@ -23,7 +24,7 @@ Answer = Callable[..., Any]
 
 @exercise
 def check_pool_bytes(pool_bytes: Answer) -> None:
-    for layers, kv_heads, size, slots, kv in product([1, 3], [1, 2], [32, 96], [24], FORMATS):
+    for layers, kv_heads, size, slots, kv in product([1, 3], [1, 2], [32, 96], [24], ["f32", "f16", "q8_0", "q4_0"]):
         real = Pool(CpuDevice(), slots // 4, layers, Heads(6, kv_heads, size, 1), 4, FORMATS[kv]).memory.nbytes
         given = pool_bytes(layers, kv_heads, size, slots, kv)
         require(
@@ -82,7 +83,7 @@ def check_q8_0(round_trip: Answer) -> None:
         usual = (
             "a scale for each 32; multiply by 1 / scale in float32; halves go away from 0; only then round the scale"
         )
-        raise AssertionError(f"{wrong}.\nThe usual slips: {usual}.") from None
+        raise AssertionError(f"{wrong}.\n    The usual slips: {usual}.") from None
 
 
 @exercise
@@ -161,4 +162,5 @@ def check_my_pager(make_pager: Answer) -> None:
         check_pager(make_pager)
     except BrokenRule as broken:
         calls = "\n".join(line.partition(": ")[2] for line in broken.__notes__[0].splitlines())
-        raise AssertionError(f"{str(broken).replace(f'line {broken.line}', 'the last call')}\n{calls}") from None
+        words = str(broken).replace(f"line {broken.line}", "the last call")
+        raise AssertionError(f"{words}\n{textwrap.indent(calls, '    ')}") from None

@@ -6,7 +6,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from refimpl.models.hub import SMOLLM
+from refimpl.checkpoints.hub import SMOLLM
 from refimpl.models.load import load_model
 from refimpl.models.model import Model
 

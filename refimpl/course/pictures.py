@@ -1,7 +1,10 @@
 """Drawing, wherever a lesson runs."""
 
+import html
+import inspect
 import sys
 import tempfile
+import textwrap
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -26,10 +29,26 @@ def show() -> None:
     if "inline" in plt.get_backend() or figure.canvas.required_interactive_framework:
         plt.show()
         return
-    path = _folder() / f"{Path(sys.argv[0]).stem}-{1 + len([*_folder().iterdir()])}.png"
+    path = _next_file(".png")
     figure.savefig(path, dpi=100)
     plt.close(figure)
     print(f"There is no screen, so the picture is in {path}")
+
+
+def show_page(page: str, height: int = 560) -> None:
+    """A whole web page, such as a stepper: in a frame in a notebook, and otherwise in a file."""
+    look = f'title="A stepper" style="width: 100%; height: {height}px; border: 1px solid #ccc"'
+    if not _displayed("text/html", f'<iframe {look} sandbox="allow-scripts" srcdoc="{html.escape(page)}"></iframe>'):
+        path = _next_file(".html")
+        path.write_text(page, encoding="utf-8")
+        print(f"To step through it, open {path.as_uri()} in a browser")
+
+
+def show_source(code: Any, language: str = "python") -> None:
+    """Some text, or the source of a function or class as it stands in its file."""
+    text = (code if isinstance(code, str) else textwrap.dedent(inspect.getsource(code))).rstrip()
+    if not _displayed("text/markdown", f"```{language}\n{text}\n```"):
+        print(text, end="\n\n")
 
 
 def tiles(axes: Any, rows: Sequence[Sequence[tuple[object, str]]], names: Sequence[str]) -> None:
@@ -41,6 +60,17 @@ def tiles(axes: Any, rows: Sequence[Sequence[tuple[object, str]]], names: Sequen
     width = max(map(len, rows))
     axes.set(xlim=(-0.6, width - 0.4), ylim=(len(rows) - 0.4, -0.6), xticks=range(width))
     axes.set_yticks(range(len(rows)), names)
+
+
+def _displayed(mime_type: str, content: str) -> bool:
+    """Show it if this is a notebook, and say whether it is."""
+    if "ipykernel" in sys.modules:
+        sys.modules["IPython.display"].display({mime_type: content}, raw=True)
+    return "ipykernel" in sys.modules
+
+
+def _next_file(suffix: str) -> Path:
+    return _folder() / f"{Path(sys.argv[0]).stem}-{1 + len([*_folder().iterdir()])}{suffix}"
 
 
 @cache

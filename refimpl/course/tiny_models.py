@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from refimpl.models.config import FULL, SLIDING
+from refimpl.checkpoints.config import FULL, SLIDING
 from refimpl.models.load import load_model
 from refimpl.models.model import Model
 
@@ -45,8 +45,19 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 
-def tiny_model(family: str) -> Model:
-    return model_from(f"tiny {family}", {"model_type": family} | _SIZES | CONFIGS[family])
+def tiny_model(family: str, **changes: Any) -> Model:
+    """`changes` replace entries of its config."""
+    return model_from(f"tiny {family}", {"model_type": family} | _SIZES | CONFIGS[family] | changes)
+
+
+def two_layer_models() -> dict[str, Model]:
+    """The quickest that have each kind of memory: full attention alone, with DeltaNet, and with a window of 5."""
+    windows = {"layer_types": [SLIDING, FULL], "sliding_window": 5, "num_kv_shared_layers": 0}
+    return {
+        "plain": tiny_model("llama"),
+        "hybrid": tiny_model("qwen3_5", num_hidden_layers=2, full_attention_interval=2),
+        "windows": tiny_model("gemma4", num_hidden_layers=2, **windows),
+    }
 
 
 def model_from(name: str, config: dict[str, Any], weights: dict[str, np.ndarray] | None = None) -> Model:
