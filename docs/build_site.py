@@ -1,8 +1,18 @@
-"""Build the manual and the executed lessons into build/site, with a notebook of each lesson. `make docs` runs this."""
+"""Build the manual and the executed lessons into build/site, with a notebook of each lesson. `make docs` runs this.
 
+To preview some lessons, give a pattern: python docs/build_site.py 'paging/02*'
+
+A lesson's cells may be tagged. `answer` folds a cell away with its output, and `plot` folds only its code.
+"""
+
+import base64
+import html
 import os
 import re
 import shutil
+import sys
+from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,64 +21,115 @@ import nbformat
 from mkdocs.commands.build import build
 from mkdocs.config import load_config
 from nbclient import NotebookClient
-from nbconvert import MarkdownExporter
+from nbformat import NotebookNode
 from traitlets.config import Config
 
 ROOT = Path(__file__).resolve().parent.parent
-SOURCE, SITE = ROOT / "build" / "site-source", ROOT / "build" / "site"
+PARTS = ["models", "paging", "testing", "kernels"]
+LINK_TO_CODE = re.compile(r"\]\(([\w./]+)\.py\)")
 
 
-def execute(notebook: nbformat.NotebookNode) -> None:
+def executed(script: Path) -> NotebookNode:
     """Where it can, the kernel listens on private sockets and opens no port."""
+    notebook = jupytext.read(script)
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
     with TemporaryDirectory() as folder:
         sockets = {"transport": "ipc", "ip": f"{folder}/kernel"} if os.name == "posix" else {}
-        NotebookClient(notebook, timeout=300, config=Config(KernelManager=sockets)).execute(cwd=folder)
+        client = NotebookClient(notebook, timeout=300, coalesce_streams=True, config=Config(KernelManager=sockets))
+        return client.execute(cwd=folder)
 
 
-def add_lesson(script: Path) -> None:
-    """Its page, its notebook and its solution."""
-    print(f"running {script.name}", flush=True)
-    folder, notebook = SOURCE / "tutorials", jupytext.read(script)
-    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    execute(notebook)
-    nbformat.write(notebook, folder / f"{script.stem}.ipynb")
-
-    page, resources = MarkdownExporter().from_notebook_node(notebook, {"unique_key": script.stem})
-    for name, picture in resources["outputs"].items():
-        (folder / name).write_bytes(picture)
-    links = f"[This lesson as a notebook]({script.stem}.ipynb) · [A solution](solutions/{script.stem}.md)"
-    (folder / f"{script.stem}.md").write_text(f"{page}\n\n{links}\n", encoding="utf-8")
-
-    solution = (script.parent / "solutions" / script.name).read_text(encoding="utf-8")
-    page = f"# Solution {int(script.name[:2])}\n\n```python\n{solution}```\n"
-    (folder / "solutions" / f"{script.stem}.md").write_text(page, encoding="utf-8")
+def tagged(cell: NotebookNode, tag: str) -> bool:
+    return tag in cell.metadata.get("tags", [])
 
 
-def add_page(page: Path) -> None:
-    """In the site, a link to a lesson's script leads to its page."""
-    text = re.sub(r"(\]\((?:\S*/)?\d\d_\w+)\.py\)", r"\1.md)", page.read_text(encoding="utf-8"))
-    (SOURCE / page.relative_to(ROOT)).write_text(text, encoding="utf-8")
+def fenced(language: str, text: str) -> str:
+    return f"````{language}\n{text.rstrip()}\n````"
 
 
-def main() -> None:
-    shutil.rmtree(SOURCE, ignore_errors=True)
-    shutil.copytree(ROOT / "docs" / "images", SOURCE / "docs" / "images")
-    shutil.copy(ROOT / "docs" / "site.css", SOURCE)
-    (SOURCE / "tutorials" / "solutions").mkdir(parents=True)
+def folded(kind: str, summary: str, text: str) -> str:
+    return f'<details class="{kind}" markdown="1">\n<summary>{summary}</summary>\n\n{text}\n\n</details>'
+
+
+def output_as_markdown(output: NotebookNode, stem: Path) -> str:
+    """A picture or a stepper goes into a file of its own, named after `stem`."""
+    if output.output_type == "stream":
+        return fenced("text", output.text)
+    if "image/png" in output.data:
+        stem.with_suffix(".png").write_bytes(base64.b64decode(output.data["image/png"]))
+        return f"![The picture that this cell draws]({stem.name}.png)"
+    if stepper := re.search(r'srcdoc="([^"]*)"', frame := output.data.get("text/html", "")):
+        stem.with_suffix(".html").write_text(html.unescape(stepper[1]), encoding="utf-8")
+        frame = frame.replace(stepper[0], f'src="{stem.name}.html"')
+        return f"{frame}\n\n[Open this stepper on a page of its own]({stem.name}.html)"
+    return output.data.get("text/markdown") or fenced("text", output.data["text/plain"])
+
+
+def cell_as_markdown(cell: NotebookNode, stems: Iterator[Path]) -> str:
+    if cell.cell_type == "markdown":
+        return cell.source
+    code = fenced("python", cell.source)
+    if tagged(cell, "plot"):
+        code = folded("quote", "The code that draws this", code)
+    return "\n\n".join([code, *(output_as_markdown(output, next(stems)) for output in cell.outputs)])
+
+
+def add_lesson(script: Path, source: Path) -> None:
+    """Its page and its notebook."""
+    print(f"running {script.relative_to(ROOT)}", flush=True)
+    page, notebook = source / script.relative_to(ROOT).with_suffix(".md"), executed(script)
+    page.parent.mkdir(parents=True, exist_ok=True)
+
+    stems, pieces = (page.with_name(f"{script.stem}-{number}") for number in range(1, 1000)), []
+    for is_answer, cells in groupby(notebook.cells, lambda cell: tagged(cell, "answer")):
+        text = "\n\n".join(cell_as_markdown(cell, stems) for cell in cells)
+        pieces.append(folded("question", "Run it and see", text) if is_answer else text)
+    pieces.append(f"[This lesson as a notebook]({script.stem}.ipynb) · [A solution](solutions/{script.name})")
+    add_page(script, "\n\n".join(pieces), source)
+
+    for cell in notebook.cells:  # JupyterLab folds these too
+        answer = tagged(cell, "answer")
+        cell.metadata.jupyter = {"source_hidden": answer or tagged(cell, "plot"), "outputs_hidden": answer}
+    nbformat.write(notebook, page.with_suffix(".ipynb"))
+
+
+def add_page(original: Path, text: str, source: Path) -> None:
+    """In the site, a link to a lesson leads to its page, and a link to other Python leads to a listing of it."""
+    page = source / original.relative_to(ROOT).with_suffix(".md")
+    page.parent.mkdir(parents=True, exist_ok=True)
+    page.write_text(LINK_TO_CODE.sub(r"](\1.md)", text) + "\n", encoding="utf-8")
+    for link in LINK_TO_CODE.findall(text):
+        code = (original.parent / f"{link}.py").resolve()
+        if not code.match("tutorials/*/[0-9]*.py"):
+            listing = fenced('python linenums="1"', code.read_text(encoding="utf-8"))
+            add_page(code, f"# `{code.relative_to(ROOT).as_posix()}`\n\n{listing}", source)
+
+
+def build_site(folder: Path, pattern: str | None = None) -> Path:
+    """With a `pattern`, only those lessons are built, so links to the others are not checked."""
+    source, site = folder / "site-source", folder / "site"
+    shutil.rmtree(source, ignore_errors=True)
+    shutil.copytree(ROOT / "docs" / "images", source / "docs" / "images")
+    shutil.copy(ROOT / "docs" / "site.css", source)
     for page in [ROOT / "README.md", ROOT / "tutorials" / "README.md", *(ROOT / "docs").glob("*.md")]:
-        add_page(page)
-    lessons = sorted((ROOT / "tutorials").glob("[0-9]*.py"))
-    for script in lessons:
-        add_lesson(script)
+        add_page(page, page.read_text(encoding="utf-8"), source)
 
-    manual = re.findall(
-        r"^\| \[.*?\]\((docs/\w+\.md)\)", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE
-    )
-    course = ["tutorials/README.md", *(f"tutorials/{script.stem}.md" for script in lessons)]
-    nav = [{"Home": "README.md"}, {"Manual": manual}, {"Course": course}]
-    build(load_config(str(ROOT / "docs" / "mkdocs.yml"), nav=nav, docs_dir=str(SOURCE), site_dir=str(SITE)))
-    print(f"Open {SITE / 'index.html'}. The notebooks are in {SITE / 'tutorials'}.")
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    manual = re.findall(r"^\| \[.*?\]\((docs/\w+\.md)\)", readme, re.MULTILINE)
+    nav = [{"Home": "README.md"}, {"Manual": manual}, {"The course": "tutorials/README.md"}]
+    for part in PARTS:
+        lessons = sorted((ROOT / "tutorials" / part).glob("[0-9]*.py"))
+        lessons = [script for script in lessons if script.match(pattern or "*")]
+        for script in lessons:
+            add_lesson(script, source)
+        if lessons:
+            nav.append({part.title(): [f"tutorials/{part}/{script.stem}.md" for script in lessons]})
+
+    lenient = {"validation": {"not_found": "ignore"}, "strict": False} if pattern else {}
+    build(load_config(str(ROOT / "docs" / "mkdocs.yml"), nav=nav, docs_dir=str(source), site_dir=str(site), **lenient))
+    return site
 
 
 if __name__ == "__main__":
-    main()
+    site = build_site(ROOT / "build", *sys.argv[1:2])
+    print(f"Open {site / 'index.html'}. The notebooks are under {site / 'tutorials'}.")

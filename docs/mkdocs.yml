@@ -8,8 +8,12 @@ theme:
   features: [navigation.sections, navigation.footer, content.code.copy, toc.integrate]
 extra_css: [site.css]
 plugins: [] # search needs a server
-markdown_extensions: [tables, pymdownx.highlight: { pygments_lang_class: true }, pymdownx.superfences]
-not_in_nav: /tutorials/solutions/
+markdown_extensions: [tables, md_in_html, pymdownx.highlight: { pygments_lang_class: true }, pymdownx.superfences]
+not_in_nav: | # listings of the code that pages link to
+  /tutorials/*/solutions/
+  /refimpl/
+  /cuda_kernels/
+  /tests/
 validation:
   omitted_files: warn
   unrecognized_links: warn
