@@ -72,6 +72,7 @@ def _figures(plan: MemoryPlan) -> dict[str, Any]:
         "exact_buffer_bytes": plan.cost.streaming,
         "exact_bytes_per_pass": plan.streamed_bytes,
         "device_bytes": plan.device_bytes,
+        "small_model_bytes": plan.small_model_bytes,
         "gpu_bytes": plan.gpu_bytes,
         "fits": plan.fits,
         "experts": None,
@@ -129,12 +130,6 @@ def _memory(plan: MemoryPlan) -> dict[str, list[str]]:
         pool = f"{settings.pool:,} slots, {pool_size}: {plan.pool_bytes / plan.full_cache_bytes:.1%} of the full cache"
         host = f"up to {format_bytes(plan.host_bytes)} of paged-out chunks, taken as the text grows"
     rows = plan.policy_host_bytes(settings.max_ctx)
-    if plan.gpu_bytes is None:
-        verdict = "16-bit weights are widened to float32 if that takes at most half of memory; the rest stay mapped"
-    else:
-        verdict = f"{'fits' if plan.fits else 'does NOT fit'} in {format_bytes(plan.gpu_bytes)}"
-        if 0 <= plan.gpu_bytes - plan.device_bytes < MARGIN:
-            verdict += f", but without the {format_bytes(MARGIN)} of margins that a run with --gpu-memory keeps"
     return {
         "KV": [
             f"{plan.cost.per_token:,} bytes per token in {settings.kv}",
@@ -147,8 +142,25 @@ def _memory(plan: MemoryPlan) -> dict[str, list[str]]:
         ],
         "host": [host, *([f"up to {format_bytes(rows)} for the policy and any small model"] if rows else [])],
         "exact": _exact(plan),
-        "device": [plan.device_sum(), verdict],
+        "device": [plan.device_sum(), *_small_models(plan), _verdict(plan)],
     }
+
+
+def _small_models(plan: MemoryPlan) -> list[str]:
+    return [f"and up to {format_bytes(plan.small_model_bytes)} for small models"] if plan.small_model_bytes else []
+
+
+def _verdict(plan: MemoryPlan) -> str:
+    if plan.gpu_bytes is None:
+        return "16-bit weights are widened to float32 if that takes at most half of memory; the rest stay mapped"
+    size, left = format_bytes(plan.gpu_bytes), plan.gpu_bytes - plan.device_bytes
+    if not plan.fits:
+        return f"does NOT fit in {size}"
+    if left < plan.small_model_bytes:
+        return f"fits in {size} alone, but the small models may NOT fit in the {format_bytes(left)} that is left"
+    if left < plan.small_model_bytes + MARGIN:
+        return f"fits in {size}, but without the {format_bytes(MARGIN)} of margins that a run with --gpu-memory keeps"
+    return f"fits in {size}"
 
 
 def _exact(plan: MemoryPlan) -> list[str]:

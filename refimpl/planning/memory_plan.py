@@ -57,13 +57,14 @@ class MemoryPlan:
         settings = settings_for(self.model, MAX_AUTO_POOL, kv, max_ctx, batch, exact=exact)  # any pool, for now
         self.cost = footprint(self.model.layout, settings)
         smaller = [_small_model_bytes(small, settings, max_pool) for small in small_models]
-        self._small_bytes, self._small_per_token = sum(size for size, _ in smaller), sum(each for _, each in smaller)
+        self.small_model_bytes = sum(size for size, _ in smaller)  # an upper bound, so nothing is refused by it
+        self._small_per_token = sum(each for _, each in smaller)
         work = activation_bytes(self.model, self.survey, settings, settings.max_ctx)
 
         free, self.steps = None, []
         if gpu_bytes is not None:
             free = max(gpu_bytes - self.weight_bytes, 0)
-            least = MARGIN + work + self.cost.fixed + self._small_bytes if capped else 0
+            least = MARGIN + work + self.cost.fixed + self.small_model_bytes if capped else 0
             if free <= least and self.survey.expert_layers and pool == "auto":
                 free = max(gpu_bytes - self.weight_bytes + sum(self.survey.expert_bytes()), 0)
                 self.steps.append("the experts cannot all fit, so auto counts only the other weights")
@@ -73,7 +74,7 @@ class MemoryPlan:
             settings,
             scoring=scoring,
             free_bytes=free,
-            reserve=max(WORK_RESERVE, work) + self._small_bytes,
+            reserve=max(WORK_RESERVE, work) + self.small_model_bytes,
             max_pool=max_pool,
             pinned_chunks=_pinned_chunks(pins, settings),
         )
@@ -175,7 +176,7 @@ class MemoryPlan:
     @property
     def beside_kv(self) -> int:
         """The device's bytes that are neither this model's weights nor its pool."""
-        return self.cost.fixed + self.work_bytes(self.settings.max_ctx) + self._small_bytes
+        return self.cost.fixed + self.work_bytes(self.settings.max_ctx) + self.small_model_bytes
 
 
 def _small_model_bytes(source: str, settings: Settings, max_pool: int) -> tuple[int, int]:

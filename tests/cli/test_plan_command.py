@@ -10,7 +10,7 @@ from tiny_checkpoints import tiny_model
 from refimpl import Context, load_model
 from refimpl.cli.main import main
 from refimpl.device import CpuDevice
-from refimpl.models.expert_placement import MIB
+from refimpl.models.expert_placement import MARGIN, MIB
 from refimpl.policies.registry import BUILT_IN
 
 
@@ -57,6 +57,18 @@ def test_a_proposer_takes_room_from_the_experts(plan, large_mixture):
         for more in ([], ["--speculate", "ngram"], ["--speculate", str(FIXTURES / "llama")])
     )
     assert alone == ngram > model
+
+
+def test_the_verdict_counts_a_proposer(plan):
+    def planned(size, *more):
+        flags = ["--pool", "512", "--speculate", str(FIXTURES / "llama"), "--gpu-memory", f"{size}B"]
+        return plan(FIXTURES / "llama", *flags, *more)
+
+    figures = planned(8 << 30, "--json")
+    both = figures["device_bytes"] + figures["small_model_bytes"]
+    assert figures["small_model_bytes"] > figures["weight_bytes"]  # the same weights, and a cache
+    assert "the small models may NOT fit" in planned(both - 1)
+    assert "of margins" in planned(both + MARGIN - 1) and "but" not in planned(both + MARGIN)
 
 
 @pytest.mark.parametrize("variant", ["llama", "qwen3_5_moe", "gemma4_shared"])
