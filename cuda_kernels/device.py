@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from cuda_kernels import ops
+from cuda_kernels.backends.rehearsal import compile_ahead
 from cuda_kernels.cards import forced_name
 from cuda_kernels.checks import require
 from cuda_kernels.gather import UNIT, gather, row_addresses
@@ -165,6 +166,10 @@ class GpuDevice:
 
     def unrecorded(self, work: Callable[[], None]) -> None:
         unrecorded(work)
+
+    def compile_ahead(self, occasion: str, rehearse: Callable[[], None]) -> None:
+        card = divmod(int(cupy.cuda.Device().compute_capability), 10)
+        compile_ahead(f"{occasion} on {self.description}", rehearse, card)
 
     def _pinning_failed(self) -> None:
         if self._all_pinned:

@@ -82,7 +82,7 @@ def specialised(factory: Callable[..., Kernel]) -> Callable[..., Kernel]:
     @wraps(factory)
     def make(*constants: int | str | bool | tuple) -> Kernel:
         kernel = factory(*constants)
-        kernel.constants = factory.__module__, *constants  # tells its variants apart in the compile cache
+        kernel.recipe = factory.__module__, factory.__name__, constants  # tells its variants apart in the compile cache
         return kernel
 
     return make

@@ -98,6 +98,9 @@ class Device(Protocol):
     def unrecorded(self, work: Callable[[], None]) -> None:
         """Call `work` now or, inside a `replayable`, at this point of every replay. It may launch what it likes."""
 
+    def compile_ahead(self, occasion: str, rehearse: Callable[[], None]) -> None:
+        """The first time for an `occasion`, a GPU calls `rehearse` to compile its kernels side by side. None is run."""
+
 
 class CpuDevice:
     """The host, playing the device too: its "device" arrays are those that a GPU would hold."""
@@ -186,6 +189,9 @@ class CpuDevice:
 
     def unrecorded(self, work: Callable[[], None]) -> None:
         work()
+
+    def compile_ahead(self, occasion: str, rehearse: Callable[[], None]) -> None:
+        """NumPy has no kernels to compile."""
 
 
 class CompiledCpuDevice(CpuDevice):

@@ -30,7 +30,10 @@ PACKAGE, FORMATS = Path(__file__).parents[1], Path(formats.__file__).parent
 EARLY_START = (9, 0)  # the first compute capability that has it
 # For later cards NVVM unrolls fewer loops, and so moves arrays out of registers. They run this card's PTX too.
 NEWEST_TARGET = (9, 0)
+HOPPER_ALONE = ".target sm_90a"
 CHECKSUM_BYTES = 32
+
+Recipe = tuple[str, str, tuple | None]  # where a kernel comes from: a module, a name, and a factory's constants
 
 
 class ArrayKind(NamedTuple):
@@ -89,6 +92,8 @@ def compile_ptx(variant: Variant) -> str:
         ptx = re.sub(r"\.maxntid .*\n\.minnctapersm .*", f".maxnreg {registers}", ptx)
     if variant.capability < (8, 0):
         return for_turing(ptx)
+    if "wgmma" in ptx:  # only sm_90 itself has it, and it reads shared memory in whole runs of 1,024 bytes
+        ptx = re.sub(r"(\.extern \.shared \.align) \d+", r"\1 1024", ptx.replace(".target sm_90", HOPPER_ALONE))
     return _starting_early(ptx) if variant.capability >= EARLY_START else ptx
 
 
@@ -107,7 +112,7 @@ def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
     from cuda.bindings import nvjitlink
 
     source = ptx.encode() + b"\0"
-    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability) + "a" * (HOPPER_ALONE in ptx)])
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
         nvjitlink.complete(linker)
@@ -137,17 +142,16 @@ def _tool_versions() -> str:
     return repr([sys.version, version("numba"), version("numba-cuda"), compiler_build(), linker_release()])
 
 
+def key_of(*identity: object) -> str:
+    return hashlib.sha256(repr([_sources_digest(), _tool_versions(), *identity]).encode()).hexdigest()[:32]
+
+
+def recipe_of(kernel: Kernel) -> Recipe:
+    return getattr(kernel, "recipe", (kernel.py_func.__module__, kernel.py_func.__qualname__, None))
+
+
 def cache_key(variant: Variant) -> str:
-    function, constants = variant.kernel.py_func, getattr(variant.kernel, "constants", ())
-    identity = [
-        _sources_digest(),
-        _tool_versions(),
-        function.__module__,
-        function.__qualname__,
-        constants,
-        *variant[1:],
-    ]
-    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    return key_of(recipe_of(variant.kernel), *variant[1:])
 
 
 def cache_folder() -> Path:
@@ -156,21 +160,29 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvflash" / "kernels"
 
 
+def cache_path(variant: Variant, card: tuple[int, int]) -> Path:
+    return cache_folder() / f"{variant.kernel.py_func.__name__}-{cache_key(variant)}-sm_{card[0]}{card[1]}.cubin"
+
+
+def announce(variant: Variant) -> None:
+    logging.getLogger("kvflash").info("compiling %s, to keep for later runs", variant.kernel.py_func.__name__)
+
+
 def machine_code(variant: Variant, card: tuple[int, int]) -> bytes:
     """A *cubin*, from the cache or newly compiled, for a `card` of the variant's compute capability or a later one.
 
     The driver is not told a cubin's length, and would read past the end of one that is cut off. So a file ends with
     a checksum.
     """
-    path = cache_folder() / f"{variant.kernel.py_func.__name__}-{cache_key(variant)}-sm_{card[0]}{card[1]}.cubin"
+    path = cache_path(variant, card)
     with suppress(OSError):  # writing it says what is wrong with the folder
         content = path.read_bytes()
         if content == _with_checksum(cubin := content[:-CHECKSUM_BYTES]):
             return cubin
-    logging.getLogger("kvflash").info("compiling %s, to keep for later runs", variant.kernel.py_func.__name__)
+    announce(variant)
     with no_garbage_collection():  # Numba makes millions of objects, and looking them over takes a tenth of the time
         cubin = assemble(compile_ptx(variant), card)
-    _write_whole(path, _with_checksum(cubin))
+    write_whole(path, _with_checksum(cubin))
     return cubin
 
 
@@ -178,7 +190,7 @@ def _with_checksum(cubin: bytes) -> bytes:
     return cubin + hashlib.sha256(cubin).digest()
 
 
-def _write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes) -> None:
     """Another process sees all of the file or none of it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

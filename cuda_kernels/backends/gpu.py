@@ -15,6 +15,7 @@ from cuda.bindings import driver
 
 from cuda_kernels.backends.blas import Blas
 from cuda_kernels.backends.compiler import EARLY_START, Variant, kind_of, machine_code
+from cuda_kernels.backends.rehearsal import understudy
 from cuda_kernels.cards import Card, acting_as
 from cuda_kernels.dialect import Kernel
 from refimpl.ops.types import Array
@@ -92,6 +93,9 @@ class Gpu:
     def run(self, kernel: Kernel, grid: tuple[int, ...], threads: int, shared_bytes: int, arguments: tuple) -> None:
         _checked(driver.cuCtxSetCurrent(self._context))  # a new thread has none
         variant = Variant(kernel, tuple(map(kind_of, arguments)), threads, self.capability)
+        if hand_over := understudy.get():
+            hand_over(variant)
+            return
         function = _load(variant, self._real.capability, shared_bytes)
         stream = cupy.cuda.get_current_stream()
         early = self.starts_early and stream.is_capturing()  # prefill's long kernels lose 3% by it

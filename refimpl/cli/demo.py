@@ -11,7 +11,9 @@ from refimpl.cli.arguments import natural
 from refimpl.cli.flags import add_device_argument, add_precise_argument
 from refimpl.context import Context
 from refimpl.models.load import load_model
+from refimpl.sequence import settings_for
 from refimpl.serving.engine import choose_device, tokenizer_of
+from refimpl.serving.rehearsal import rehearse
 from refimpl.support.display import note, progress_bar, residency_map
 from refimpl.support.memory import format_bytes
 
@@ -44,6 +46,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"Hidden at token {answer_at:,} of a {len(ids):,}-token story:  {fact.sentence}")
     print(f"Asked at the end:  {fact.question}")
     print("Each mark is a 64-token chunk:  # resident  . on the host  F the fact, resident  f the fact, on the host")
+    rehearse(model, settings_for(model, POOL, None, None), len(ids))
     for label, (pool, policy) in ARMS.items():
         _ask(Context(model, pool, policy, max_ctx=len(ids) + ANSWER_TOKENS), tokenizer, label, ids, fact, answer_at)
 

@@ -52,7 +52,7 @@ def _answer(
         beginnings = [""] * bool(args.system) + [document] * bool(document)
         shared = [shared_length(ids, _encode(engine, args.raw, part, "\N{SECTION SIGN}")) for part in beginnings]
     asked: bool | int = max(len(ids) - shared[-1], 2) if shared else True
-    context = engine.open_context(len(ids), watch)
+    context = engine.open_context(len(ids), watch, asked)
     note(*banner(context, *engine.notes, *sampling_notes(args, context.model)))
 
     with progress_bar("reading", len(ids)) as progress:

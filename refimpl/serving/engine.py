@@ -22,6 +22,7 @@ from refimpl.planning.pool_size import MAX_AUTO_POOL, PoolRequest
 from refimpl.policies.compression import compress_prompt
 from refimpl.serving.conversation import opening
 from refimpl.serving.prefix_cache import DEFAULT_CAP, PrefixCache
+from refimpl.serving.rehearsal import rehearse
 from refimpl.support.errors import KVFlashError, user_path
 from refimpl.support.memory import format_bytes
 from refimpl.support.text_files import read_text
@@ -187,10 +188,12 @@ class Engine:
         model.tokenizer = self.tokenizer
         return model
 
-    def open_context(self, prompt_length: int, watch: Callable[[Context], object] | None = None) -> Context:
+    def open_context(
+        self, prompt_length: int, watch: Callable[[Context], object] | None = None, lookahead: bool | int = True
+    ) -> Context:
         """Size the pool, check that the prompt can fit, and only then load the model.
 
-        `watch` is shown the context before anything has happened to it.
+        `watch` is shown the context before anything has happened to it. `lookahead` is how the prompt will be fed.
         """
         options, plan = self.options, self._plan
         if self._cap is None:  # or the loader checks, as it places the experts
@@ -199,6 +202,7 @@ class Engine:
 
         settings = {name: getattr(plan.settings, name) for name in SIZES}
         settings |= {"tau": options.tau, "gate": None if options.gate == "none" else options.gate, "tree": options.tree}
+        rehearse(self.model, plan.settings, prompt_length, lookahead)
         context = Context(self.model, **settings, **self._objects(options.policy_name))
         if watch:
             watch(context)
