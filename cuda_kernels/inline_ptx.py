@@ -45,6 +45,40 @@ def instruction(ptx: str, operands: str, twin: Callable[..., Any], pure: bool = 
     return call
 
 
+def accumulating(ptx: str, count: int, operands: str, twin: Callable[..., Any]) -> DeviceFunction:
+    """An `instruction` that updates its first argument, a contiguous local array of `count` floats, where it lies.
+
+    In `ptx`, $0 to $(count - 1) are those floats, and the other inputs follow. `operands` has their letters.
+    """
+    if SIMULATED:
+        return twin
+
+    from llvmlite import ir
+    from numba.cuda import cgutils, types
+    from numba.cuda.extending import intrinsic
+
+    type_of = {"r": types.uint32, "l": types.int64}
+    constraints = ",".join([*["=f"] * count, *operands, *map(str, range(count)), "~{memory}"])  # a number ties the two
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        places = [cgutils.gep_inbounds(builder, first, index) for index in range(count)]
+        given = zip(cgutils.unpack_tuple(builder, arguments[1]), signature.args[1], operands, strict=True)
+        values = [context.cast(builder, value, kind, type_of[letter]) for value, kind, letter in given]
+        values += map(builder.load, places)
+        shape = ir.FunctionType(ir.LiteralStructType([ir.FloatType()] * count), [value.type for value in values])
+        returned = builder.call(ir.InlineAsm(shape, ptx, constraints, side_effect=True), values, attrs=("convergent",))
+        for index, place in enumerate(places):
+            builder.store(builder.extract_value(returned, index), place)
+        return context.get_dummy_value()
+
+    @intrinsic
+    def call(typing_context: Any, sums: Any, *given: Any) -> Any:
+        return types.none(sums, types.StarArgTuple.from_types(given)), generate
+
+    return call
+
+
 def address_function(twin: Callable[..., Any]) -> DeviceFunction:
     """A device function that gives the address at which an array starts, or in the simulator `twin`."""
     if SIMULATED:

@@ -24,6 +24,7 @@ from refimpl.support.display import note, table
 # Qwen3.6-27B's sizes.
 HEADS, LAYERS, CHUNK = Heads(24, 4, 256, scale=1 / 16), 16, 64
 KEYS, QUERIES, STORED, CHUNKS = 4096, 512, 1024, 1024
+HOPPER_RUNG = "rung10_warpgroups"  # no other card has its instruction
 SLOW = 1000  # microseconds; beyond this the cache makes no difference, and one call is timed in place of many
 
 
@@ -67,9 +68,12 @@ def run(args: argparse.Namespace) -> None:
 
 def _climb(device: Device, task: Task, rate: float) -> dict[str, Any]:
     from cuda_kernels.ops import LADDERS  # needs Numba's CUDA target, as other benchmarks do not
+    from cuda_kernels.runtime import backend
 
     rungs = []
     for name, rung in list(LADDERS[task.op].items())[task.lowest_rung - 1 :]:
+        if name == HOPPER_RUNG and backend().capability != (9, 0):
+            continue
         note(f"{task.title}: {name}")
         error = task.error(task.calls[0](rung))
         if not error <= task.tolerance:

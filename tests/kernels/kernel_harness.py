@@ -115,11 +115,14 @@ def assert_close(actual, expected, tolerance, what="the result"):
         )
 
 
-def fits_the_card(name):
-    """Rung 9's tiles for heads of 512 take more shared memory than sm_75 has."""
+def fits_the_card(name, card=None):
+    """Rung 10 is for sm_90 alone, and rung 9's tiles for heads of 512 take more shared memory than sm_75 has."""
     from cuda_kernels.runtime import backend
 
-    return not re.search("rung9.*two-slices", name) or backend().shared_bytes > 64 << 10
+    card = card or backend()
+    if "rung10" in name:
+        return card.capability == (9, 0)
+    return not re.search("rung9.*two-slices", name) or card.shared_bytes > 64 << 10
 
 
 def check_case(run, name):

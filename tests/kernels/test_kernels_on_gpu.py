@@ -29,7 +29,7 @@ def gpu():
 @pytest.mark.parametrize("name", CASES)
 def test_twin_matches_numpy(name):
     if not fits_the_card(name):
-        pytest.skip("this card has too little shared memory")
+        pytest.skip("this rung is not for this card")
     check_case(on_gpu, name)
 
 
@@ -51,6 +51,8 @@ def test_scores_at_real_size_ignore_a_chunks_place():
 
 @pytest.mark.parametrize("name", {case.twin: name for name, case in CASES.items()}.values())
 def test_every_op_replays_in_a_graph(gpu, name):
+    if not fits_the_card(name):
+        pytest.skip("this rung is not for this card")
     op, arguments = twin(CASES[name].twin), map_arrays(gpu.upload, CASES[name].arguments())
     op = partial(op, trusted=True) if CASES[name].op == "set_rows" else op
     expected = map_arrays(gpu.download, op(*arguments))

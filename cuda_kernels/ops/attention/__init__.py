@@ -18,6 +18,7 @@ from cuda_kernels.ops.attention import (
     rung7_wide_loads,
     rung8_tensor_cores,
     rung9_shared_tiles,
+    rung10_warpgroups,
 )
 from cuda_kernels.ops.attention.join import join
 from cuda_kernels.ops.attention.problem import Problem, checked_problem
@@ -33,6 +34,7 @@ RUNGS: list[ModuleType] = [
     rung7_wide_loads,
     rung8_tensor_cores,
     rung9_shared_tiles,
+    rung10_warpgroups,
 ]
 
 
@@ -60,7 +62,7 @@ def attend_more(
 
 def best_rung(problem: Problem, kv: str) -> ModuleType:
     if rung9_shared_tiles.serves(problem, kv) and rung9_shared_tiles.pays(problem):
-        return rung9_shared_tiles
+        return rung10_warpgroups if rung10_warpgroups.serves(problem, kv) else rung9_shared_tiles
     return rung8_tensor_cores if rung8_tensor_cores.serves(problem, kv) else rung5_split_keys  # 5 serves every case
 
 

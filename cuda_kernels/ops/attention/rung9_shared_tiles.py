@@ -15,7 +15,6 @@ from typing import NamedTuple
 from cuda_kernels.checks import require
 from cuda_kernels.dialect import (
     LOWEST,
-    ONE,
     WARP,
     WORDS,
     ZERO,
@@ -34,10 +33,27 @@ from cuda_kernels.ops.attention.combine import Partials, combine, empty_partials
 from cuda_kernels.ops.attention.fragments import row_share
 from cuda_kernels.ops.attention.problem import Problem, group_size, has_left, look_up, query_at, visible_span
 from cuda_kernels.ops.attention.rung8_tensor_cores import serves as tensor_cores_serve
-from cuda_kernels.ops.attention.shared_products import STACK, pitch_of, product_code, slices_for, stacks_for
+from cuda_kernels.ops.attention.shared_products import (
+    NO_BACKGROUND,
+    STACK,
+    Background,
+    ProductCode,
+    pitch_of,
+    product_code,
+    slices_for,
+    stacks_for,
+)
 from cuda_kernels.ops.attention.tiles import Span, clamp
 from cuda_kernels.ops.formats import Place, Stored
-from cuda_kernels.primitives import address, in_shared, pack_halves, quad_and_member, store_shared, store_two
+from cuda_kernels.primitives import (
+    address,
+    fast_reciprocal,
+    in_shared,
+    pack_halves,
+    quad_and_member,
+    store_shared,
+    store_two,
+)
 from cuda_kernels.reductions import quad_sum
 from cuda_kernels.runtime import backend, ceil_div, launch
 from refimpl.ops.types import Array
@@ -48,7 +64,18 @@ ROW_LANES = 8  # that share a stored row, so that together they read whole lines
 ROWS_AT_ONCE = WARPS * WARP // ROW_LANES
 QUERIES_AT_ONCE = 8  # that a warp has on their way to shared memory
 MOST_SPLITS = 16
-LOG_2 = float32(math.log(2))  # scores are kept in powers of 2, which saves a product for each
+# Scores are kept in powers of 2, which saves a product for each. The kernel never divides floats: that is a call,
+# and in a kernel with a call the assembler waits for each of rung 10's products before it starts the next.
+LOG_2, LOG2_E = float32(math.log(2)), float32(1 / math.log(2))
+
+
+class Shape(NamedTuple):
+    kv: str
+    size: int
+    chunk: int
+    group: int
+    tile_keys: int
+    workers: int  # all the warps move the tiles, and so many of them have queries
 
 
 class Tile(NamedTuple):
@@ -79,15 +106,17 @@ def serves(problem: Problem, kv: str) -> bool:
 
 
 def pays(problem: Problem) -> bool:
-    """Are there enough queries to keep every warp busy?"""
-    return len(problem.q) * group_size(problem) >= WARPS * stacks_for(problem.q.shape[2]) * STACK
+    """Are there enough queries to keep half of the warps busy?"""
+    return len(problem.q) * group_size(problem) >= WARPS // 2 * stacks_for(problem.q.shape[2]) * STACK
 
 
 @cache
-def _mover(kv: str, size: int, tile_keys: int) -> tuple[tuple[int, ...], DeviceFunction, DeviceFunction]:
+def _mover(
+    kv: str, size: int, tile_keys: int, offset_of: DeviceFunction
+) -> tuple[tuple[int, ...], DeviceFunction, DeviceFunction]:
     """A tile goes through registers, in two steps, so that a product can run while its loads are on their way."""
     shape, fetch_row, prepare, pair, dim_of = row_share(kv, size, size, ROW_LANES, once=False)
-    pitch, stores, turns = pitch_of(size), size // ROW_LANES // 8, tile_keys // ROWS_AT_ONCE
+    stores, turns = size // ROW_LANES // 8, tile_keys // ROWS_AT_ONCE
 
     @device_function
     def fetch(rows: Stored, tile: Tile, held: Array) -> None:
@@ -100,24 +129,28 @@ def _mover(kv: str, size: int, tile_keys: int) -> tuple[tuple[int, ...], DeviceF
     @device_function
     def unpack(held: Array, target: Address) -> None:
         own_row, lane = divmod(thread_index(), ROW_LANES)
-        own = target + own_row * pitch + 2 * dim_of(lane, 0)
         for turn in range(turns):
             prepare(held[turn])
             for store in range(stores):
                 row, first = held[turn], 4 * store
                 words = pair(row, first), pair(row, first + 1), pair(row, first + 2), pair(row, first + 3)
-                store_shared(own + turn * ROWS_AT_ONCE * pitch + 2 * dim_of(0, 8 * store), *words)
+                store_shared(target + offset_of(turn * ROWS_AT_ONCE + own_row, 2 * dim_of(lane, 8 * store)), *words)
 
     return (turns, *shape), fetch, unpack
 
 
 @specialised
-def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, tile_keys: int, workers: int) -> Kernel:
-    """All the warps move the tiles, and the first `workers` of them have queries."""
-    held_shape, fetch, unpack = _mover(kv, size, tile_keys)
-    multiply_keys, hide, softmax_step, multiply_values = product_code(size, stacks, tile_keys)
+def make_kernel(shape: Shape) -> Kernel:
+    return kernel_around(product_code(shape.size, stacks_for(shape.size), shape.tile_keys), NO_BACKGROUND, shape)
+
+
+def kernel_around(code: ProductCode, background: Background, shape: Shape) -> Kernel:
+    (kv, size, chunk, group, tile_keys, workers), stacks = shape, stacks_for(shape.size)
+    pitch, offset_of, multiply_keys, hide, softmax_step, multiply_values = code
+    all_warps, head_start, publish, await_scores, await_mixed = background
+    held_shape, fetch, unpack = _mover(kv, size, tile_keys, offset_of)
     slices, dims = slices_for(size), size // slices_for(size)
-    pitch, block_queries = pitch_of(size), workers // slices * stacks * STACK
+    block_queries = workers // slices * stacks * STACK
     warp_queries, tiles_per_chunk, own_pairs = stacks * STACK, ceil_div(chunk, tile_keys), size // 2 // WARP
     scores_shape, mixed_shape = (stacks, tile_keys // 8, 2, 2), (stacks, dims // 8, 2, 2)
 
@@ -138,7 +171,7 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, tile_ke
     @device_function
     def stage_queries(problem: Problem, memory: Array) -> None:
         (team, own_slice), lane = team_and_slice(), thread_index() % WARP
-        words, scale = cuda.local.array((QUERIES_AT_ONCE, own_pairs), uint32), problem.scale / LOG_2
+        words, scale = cuda.local.array((QUERIES_AT_ONCE, own_pairs), uint32), problem.scale * LOG2_E
         for first in range(own_slice * QUERIES_AT_ONCE, warp_queries, slices * QUERIES_AT_ONCE):
             for row in range(QUERIES_AT_ONCE):
                 query = problem.q[query_at(problem, block_index()[1], group, first_query() + first + row)]
@@ -147,7 +180,8 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, tile_ke
                     words[row, turn] = pack_halves(query[dim] * scale, query[dim + 1] * scale)
             for row in range(QUERIES_AT_ONCE):
                 for turn in range(own_pairs):
-                    memory[(team * warp_queries + first + row) * (pitch // 4) + turn * WARP + lane] = words[row, turn]
+                    offset = offset_of(team * warp_queries + first + row, 4 * (turn * WARP + lane))
+                    memory[offset // 4] = words[row, turn]
 
     @device_function
     def find_tile(problem: Problem, number: int, earliest: Span, latest: Span) -> Tile:
@@ -171,7 +205,7 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, tile_ke
             return
         for stack in range(stacks):
             for half in range(2):
-                oldest, newest = span_of(problem, first_query() + stack * STACK + half * 8 + quad)
+                oldest, newest = span_of(problem, first_query() + 8 * (half * stacks + stack) + quad)
                 gone = has_left(problem.table.until, entry, newest)
                 last = -1 if gone else min(newest - tile.position, tile.filled[1])
                 hide(scores[stack], half, max(oldest - tile.position, 0), max(last, -1))
@@ -181,8 +215,9 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, tile_ke
         (_, kv_head, split), (quad, member), (_, own_slice) = block_index(), quad_and_member(), team_and_slice()
         for stack in range(stacks):
             for half in range(2):
-                query, total = first_query() + stack * STACK + half * 8 + quad, quad_sum(stats[stack, half, 1])
-                (token, head), gain = query_at(problem, kv_head, group, query), ZERO if total == ZERO else ONE / total
+                query, total = first_query() + 8 * (half * stacks + stack) + quad, quad_sum(stats[stack, half, 1])
+                token, head = query_at(problem, kv_head, group, query)
+                gain = ZERO if total == ZERO else fast_reciprocal(total)
                 if query < len(problem.q) * group:
                     out = address(partials.mixed[token, head, split]) + 4 * own_slice * dims + 8 * member
                     for eighth in range(dims // 8):
@@ -190,6 +225,14 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, tile_ke
                         store_two(out + 32 * eighth, two[0] * gain, two[1] * gain)
                     if member == 0 and own_slice == 0:
                         partials.log_mass[token, head, split] = log_mass_of(stats[stack, half, 0] * LOG_2, total)
+
+    @device_function
+    def pass_on(held: Array, target: Address, rows: Stored, tile: Tile) -> None:
+        """Unpack what is held, and ask for the next rows if there are any."""
+        unpack(held, target)
+        publish()
+        if tile.number >= 0:
+            fetch(rows, tile, held)
 
     @cuda.jit
     def shared_tiles_kernel(problem: Problem, partials: Partials) -> None:
@@ -210,34 +253,38 @@ def make_kernel(kv: str, size: int, chunk: int, group: int, stacks: int, tile_ke
 
         earliest = span_of(problem, block_index()[0] * block_queries)
         latest = span_of(problem, (block_index()[0] + 1) * block_queries - 1)
-        has_queries = thread_index() < workers * WARP and first_query() < len(problem.q) * group
+        has_queries = all_warps or (thread_index() < workers * WARP and first_query() < len(problem.q) * group)
         tile = find_tile(problem, block_index()[2], earliest, latest)
         if tile.number >= 0:
             fetch(problem.keys, tile, held)
         if has_queries:
             stage_queries(problem, memory)
+        pass_on(held, keys, problem.values, tile)
         while tile.number >= 0:
-            unpack(held, keys)
-            fetch(problem.values, tile, held)
             cuda.syncthreads()  # the keys are there, and nobody still reads the last tile's values
             if has_queries:
                 multiply_keys(queries, keys, scores)
+            following = find_tile(problem, tile.number + cuda.gridDim.z, earliest, latest)
+            pass_on(held, values, problem.keys, following)
+            if following.number >= 0:
+                head_start(problem, (following.number + cuda.gridDim.z) // tiles_per_chunk)
+            if has_queries:
+                await_scores(scores)
                 hide_unseen(problem, tile, earliest, latest, scores)
-            unpack(held, values)
-            tile = find_tile(problem, tile.number + cuda.gridDim.z, earliest, latest)
-            if tile.number >= 0:
-                fetch(problem.keys, tile, held)
             cuda.syncthreads()  # the values are there, and nobody still reads the keys
             if has_queries:
                 softmax_step(scores, stats, mixed)
                 multiply_values(scores, values + 2 * own_slice * dims, mixed)
+            tile = following
+            pass_on(held, keys, problem.values, tile)
+            await_mixed(mixed)
         if has_queries:
             hand_in(problem, stats, mixed, partials)
 
     return shared_tiles_kernel
 
 
-def _plan(warps: int, kv_heads: int, choices: list[int]) -> tuple[int, int]:
+def plan_grid(warps: int, kv_heads: int, choices: list[int]) -> tuple[int, int]:
     """Workers, from `choices`, and splits, for so many warps' worth of queries to each KV head.
 
     Thread blocks run in waves, one on each multiprocessor, and a half-empty wave takes as long as a full one. Smaller
@@ -258,8 +305,8 @@ def run_splits(problem: Problem, kv: str) -> Partials:
     (tokens, _, size), (_, kv_heads, chunk, _), group = problem.q.shape, problem.keys.codes.shape, group_size(problem)
     warps = ceil_div(tokens * group, stacks_for(size) * STACK) * slices_for(size)
     tile_keys, choices = _fit(size)
-    workers, splits = _plan(warps, kv_heads, choices)
-    kernel = make_kernel(kv, size, chunk, group, stacks_for(size), tile_keys, workers)
+    workers, splits = plan_grid(warps, kv_heads, choices)
+    kernel = make_kernel(Shape(kv, size, chunk, group, tile_keys, workers))
     partials = empty_partials(problem, splits)
     grid = ceil_div(warps, workers), kv_heads, splits
     launch(kernel, grid, WARPS * WARP, problem, partials, shared_bytes=_shared_bytes(size, tile_keys, workers))

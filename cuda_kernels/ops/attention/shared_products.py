@@ -2,7 +2,7 @@
 
 Queries come in *stacks* of 16, the height of an `mma`. Both results stay in registers, as C fragments:
 
-    scores[stack, eighth, half, side]    query 8 * half + quad of the stack, key 8 * eighth + 2 * member + side
+    scores[stack, eighth, half, side]    query 8 * (half * stacks + stack) + quad, key 8 * eighth + 2 * member + side
     mixed[stack, eighth, half, side]     the same query, dimension 8 * eighth + 2 * member + side of the warp's slice
 
 Two such fragments side by side are laid out just like an A fragment. So the scores go into the second product
@@ -66,10 +66,30 @@ def _accumulate(a: Array, b0: int, b1: int, c: Array) -> None:
 
 
 class ProductCode(NamedTuple):
+    pitch: int
+    offset_of: DeviceFunction  # (row, byte) -> where that byte of a row lies in shared memory
     multiply_keys: DeviceFunction
     hide: DeviceFunction
     softmax_step: DeviceFunction
     multiply_values: DeviceFunction
+
+
+class Background(NamedTuple):
+    """What products need if they go on in the background, as rung 10's do. These ones are done when they return."""
+
+    all_warps: bool  # must take part, even those that have no queries
+    head_start: DeviceFunction  # (problem, entry): that chunk will soon be read
+    publish: DeviceFunction  # (): between writing a tile and the barrier
+    await_scores: DeviceFunction  # (scores)
+    await_mixed: DeviceFunction  # (mixed)
+
+
+@device_function
+def _nothing(*arguments: object) -> None:
+    pass
+
+
+NO_BACKGROUND = Background(False, _nothing, _nothing, _nothing, _nothing)
 
 
 @cache
@@ -77,10 +97,14 @@ def product_code(size: int, stacks: int, tile_keys: int) -> ProductCode:
     steps, dims, pitch = size // 16, size // slices_for(size), pitch_of(size)
 
     @device_function
-    def down_then_across(square: Address) -> Address:
-        """Where this lane points, for the four 8 x 8 corners of a 16 x 16 square to come in that order."""
+    def offset_of(row: int, byte: int) -> int:
+        return row * pitch + byte
+
+    @device_function
+    def down_then_across(square: Address, down: int) -> Address:
+        """Where this lane points, for four 8 x 8 corners to come in that order. The lower two are `down` rows below."""
         lane = thread_index() % WARP
-        return square + lane % 16 * pitch + lane // 16 * 16
+        return square + (lane // 8 % 2 * down + lane % 8) * pitch + lane // 16 * 16
 
     @device_function
     def across_then_down(square: Address) -> Address:
@@ -95,10 +119,10 @@ def product_code(size: int, stacks: int, tile_keys: int) -> ProductCode:
             for eighth in range(tile_keys // 8):
                 c = scores[stack, eighth]
                 c[0, 0] = c[0, 1] = c[1, 0] = c[1, 1] = ZERO
-        own_query, own_key = down_then_across(queries), across_then_down(keys)
+        own_query, own_key = down_then_across(queries, 8 * stacks), across_then_down(keys)
         for step in range(steps):
             for stack in range(stacks):
-                keep(load_matrices(own_query + stack * STACK * pitch + 32 * step), a[step, stack])
+                keep(load_matrices(own_query + 8 * stack * pitch + 32 * step), a[step, stack])
             for sixteen in range(tile_keys // 16):
                 upper0, upper1, lower0, lower1 = load_matrices(own_key + 16 * sixteen * pitch + 32 * step)
                 for stack in range(stacks):
@@ -150,7 +174,7 @@ def product_code(size: int, stacks: int, tile_keys: int) -> ProductCode:
 
     @device_function
     def multiply_values(weights: Array, values: Address, mixed: Array) -> None:
-        a, own_value = cuda.local.array((stacks, 4), uint32), down_then_across(values)
+        a, own_value = cuda.local.array((stacks, 4), uint32), down_then_across(values, 8)
         for sixteen in range(tile_keys // 16):
             for stack in range(stacks):
                 for word in range(4):
@@ -162,4 +186,4 @@ def product_code(size: int, stacks: int, tile_keys: int) -> ProductCode:
                     _accumulate(a[stack], left0, left1, mixed[stack, 2 * step])
                     _accumulate(a[stack], right0, right1, mixed[stack, 2 * step + 1])
 
-    return ProductCode(multiply_keys, hide, softmax_step, multiply_values)
+    return ProductCode(pitch, offset_of, multiply_keys, hide, softmax_step, multiply_values)

@@ -1,0 +1,110 @@
+"""Rung 10, for prefill on sm_90: four warps multiply as one, straight from shared memory and in the background.
+
+In rung 9 every warp loads the whole of each tile into its registers, and those loads take as long as the products.
+With `wgmma` (see `warpgroups.py`) the tensor cores read a tile once for four warps, which meanwhile unpack the next.
+The kernel and the softmax are rung 9's; only the two products and the tiles' layout change.
+
+Saves three quarters of the tiles' reads from shared memory, and the wait for the unpacking.
+"""
+
+from cuda_kernels import warpgroups
+from cuda_kernels.checks import require
+from cuda_kernels.dialect import (
+    WARP,
+    ZERO,
+    Address,
+    Kernel,
+    block_index,
+    cuda,
+    device_function,
+    specialised,
+    thread_index,
+    uint32,
+)
+from cuda_kernels.ops.attention import rung9_shared_tiles
+from cuda_kernels.ops.attention.combine import Partials, combine, empty_partials
+from cuda_kernels.ops.attention.problem import Problem, group_size, look_up
+from cuda_kernels.ops.attention.rung9_shared_tiles import LONG_TILE, WARPS, Shape, kernel_around, plan_grid
+from cuda_kernels.ops.attention.shared_products import STACK, Background, product_code, slices_for, stacks_for
+from cuda_kernels.primitives import address, pack_halves, prefetch_bytes
+from cuda_kernels.runtime import backend, ceil_div, launch
+from cuda_kernels.warpgroups import arrive, commit, make_await, make_times_columns, make_times_rows, publish, swizzled
+from refimpl.ops.types import Array
+
+SIXTEENS = LONG_TILE // 16  # a product is 16 deep
+
+
+def serves(problem: Problem, kv: str) -> bool:
+    fits = slices_for(problem.q.shape[2]) == 1 and backend().capability == (9, 0)
+    return fits and rung9_shared_tiles.serves(problem, kv)
+
+
+@device_function
+def _head_start(problem: Problem, entry: int) -> None:
+    """A product no longer lasts as long as a load from memory, so a chunk is first brought to the L2 cache."""
+    if thread_index() == 0:
+        (block, _), kv_head = look_up(problem.table, entry), block_index()[1]
+        if 0 <= block < len(problem.keys.codes):
+            keys, values = problem.keys.codes[block, kv_head], problem.values.codes[block, kv_head]
+            prefetch_bytes(address(keys), len(keys) * keys.strides[0])
+            prefetch_bytes(address(values), len(values) * values.strides[0])
+
+
+@specialised
+def make_kernel(shape: Shape) -> Kernel:
+    size, stacks, pitch = shape.size, stacks_for(shape.size), 2 * shape.size
+    times_keys, times_values = make_times_rows(LONG_TILE, pitch, apart=stacks), make_times_columns(size, pitch)
+
+    @device_function
+    def offset_of(row: int, byte: int) -> int:
+        return swizzled(row, byte, pitch)
+
+    @device_function
+    def start_keys(own_queries: Address, keys: Address, scores: Array) -> None:
+        queries = own_queries + -(thread_index() // WARP % warpgroups.WARPS) * stacks * STACK * pitch  # the group's
+        for stack in range(stacks):
+            for eighth in range(LONG_TILE // 8):
+                c = scores[stack, eighth]
+                c[0, 0] = c[0, 1] = c[1, 0] = c[1, 1] = ZERO
+        arrive()
+        for stack in range(stacks):
+            for step in range(size // 16):
+                times_keys(scores[stack], queries + offset_of(8 * stack, 32 * step), keys + offset_of(0, 32 * step))
+        commit()
+
+    @device_function
+    def start_values(weights: Array, values: Address, mixed: Array) -> None:
+        words = cuda.local.array((stacks, SIXTEENS, 4), uint32)
+        for stack in range(stacks):
+            for sixteen in range(SIXTEENS):
+                for word in range(4):
+                    two = weights[stack, 2 * sixteen + word // 2, word % 2]
+                    words[stack, sixteen, word] = pack_halves(two[0], two[1])
+        arrive()
+        for stack in range(stacks):
+            for sixteen in range(SIXTEENS):
+                a = words[stack, sixteen]
+                times_values(mixed[stack], a[0], a[1], a[2], a[3], values + 16 * sixteen * pitch)
+        commit()
+
+    own = {"pitch": pitch, "offset_of": offset_of, "multiply_keys": start_keys, "multiply_values": start_values}
+    awaits = make_await(stacks * LONG_TILE // 2), make_await(stacks * size // 2)
+    code = product_code(size, stacks, LONG_TILE)._replace(**own)
+    return kernel_around(code, Background(True, _head_start, publish, *awaits), shape)
+
+
+def run_splits(problem: Problem, kv: str) -> Partials:
+    require(serves(problem, kv), "this rung needs what rung 9 does, sm_90, and heads of 256 at most")
+    (tokens, _, size), (_, kv_heads, chunk, _), group = problem.q.shape, problem.keys.codes.shape, group_size(problem)
+    warp_queries = stacks_for(size) * STACK
+    warps = ceil_div(tokens * group, warp_queries)
+    _, splits = plan_grid(warps, kv_heads, [WARPS])
+    partials, shared_bytes = empty_partials(problem, splits), (WARPS * warp_queries + 2 * LONG_TILE) * 2 * size
+    kernel = make_kernel(Shape(kv, size, chunk, group, LONG_TILE, WARPS))
+    grid = ceil_div(warps, WARPS), kv_heads, splits
+    launch(kernel, grid, WARPS * WARP, problem, partials, shared_bytes=shared_bytes)
+    return partials
+
+
+def run(problem: Problem, kv: str) -> Array:
+    return combine(run_splits(problem, kv))
