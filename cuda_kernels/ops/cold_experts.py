@@ -8,13 +8,15 @@ import math
 import numpy as np
 
 from cuda_kernels.checks import INT32, expect, require
-from cuda_kernels.dialect import Kernel, cuda, int32, specialised, thread_index
-from cuda_kernels.runtime import backend, element, empty, launch, launch_per_element, threads_for
+from cuda_kernels.dialect import Kernel, block_index, cuda, int32, specialised, thread_index, uint64
+from cuda_kernels.runtime import backend, ceil_div, element, empty, launch, launch_per_element, threads_for
 from refimpl.ops.types import Array
 
 BYTES = (np.dtype(np.uint8),)
 NONE = -1  # fills the end of the list of wanted experts
-WIDEST_WORD = 8  # bytes that a thread copies
+WIDEST_WORD = 8  # bytes
+THREADS, WORDS = 128, 16  # in a thread block, and that each asks for before it stores the first
+STRETCH = THREADS * WORDS
 
 
 @cuda.jit
@@ -55,16 +57,25 @@ def make_wanted_kernel(experts: int) -> Kernel:
 
 @cuda.jit
 def fetch_kernel(wanted: Array, homes: Array, hot: Array, cold: Array, parts: tuple) -> None:
-    """A thread for each word. Neighbours read neighbouring words, so the reads over PCIe are coalesced too."""
-    place, column = element()
-    expert = wanted[place]
-    if expert != NONE and column < hot.shape[1]:
-        home = homes[expert]
-        word = hot[home, column] if home < len(hot) else cold[home - len(hot), column]
-        for part in parts:
-            if 0 <= column < part.shape[1]:
-                part[expert, column] = word
-            column -= part.shape[1]
+    """A thread block copies a stretch of one part. Its reads are coalesced, which matters over PCIe too."""
+    place, stretch, _ = block_index()
+    expert, index, first, before = wanted[place], 0, stretch * STRETCH, 0
+    if not 0 <= expert < len(homes):
+        return
+    while first >= parts[index].shape[1]:
+        size = parts[index].shape[1]
+        index, first, before = index + 1, first - (size + STRETCH - 1) // STRETCH * STRETCH, before + size
+    home, own, words = homes[expert], first + thread_index(), cuda.local.array(WORDS, uint64)
+    source = hot[home, before + own :] if home < len(hot) else cold[home - len(hot), before + own :]
+    target = parts[index][expert, own:]
+    for turn in range(WORDS):
+        words[turn] = source[turn * THREADS] if turn * THREADS < len(target) else uint64(0)
+    for turn in range(WORDS):
+        if turn * THREADS < len(target):
+            target[turn * THREADS] = words[turn]
+
+
+fetch_kernel.most_registers = 64  # so that all of one token's thread blocks run at once
 
 
 def fetch_experts(chosen: Array, homes: Array, hot: Array, cold: Array, parts: tuple[Array, ...]) -> None:
@@ -77,9 +88,12 @@ def fetch_experts(chosen: Array, homes: Array, hot: Array, cold: Array, parts: t
     arrays = hot, cold, *parts
     require(all(array.flags.c_contiguous for array in arrays), "hot, cold and the parts must be contiguous")
 
-    wanted = empty(min(chosen.size, experts), dtype=np.int32)
-    launch(make_wanted_kernel(experts), (1,), threads_for(experts), chosen.ravel(), wanted)
+    wanted = picks = chosen.ravel()
+    if len(chosen) > 1:  # one token picks no expert twice
+        wanted = empty(min(chosen.size, experts), dtype=np.int32)
+        launch(make_wanted_kernel(experts), (1,), threads_for(experts), picks, wanted)
 
     word = math.gcd(WIDEST_WORD, *sizes, *map(backend().address, arrays))
     hot, cold, *targets = (array.view(f"u{word}") for array in arrays)
-    launch_per_element(fetch_kernel, len(wanted), hot.shape[1], wanted, homes, hot, cold, tuple(targets))
+    stretches = sum(ceil_div(target.shape[1], STRETCH) for target in targets)
+    launch(fetch_kernel, (len(wanted), stretches), THREADS, wanted, homes, hot, cold, tuple(targets))
