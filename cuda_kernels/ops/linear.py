@@ -9,6 +9,7 @@ from cuda_kernels.checks import INT32, WEIGHT_TYPES, expect, expect_choice, requ
 from cuda_kernels.dialect import NAN, Kernel, cuda, specialised
 from cuda_kernels.ops import quantised
 from cuda_kernels.ops.activations import ACTIVATIONS, gate
+from cuda_kernels.ops.products import few_tokens
 from cuda_kernels.ops.products.matvec import gated_matvec, matvecs
 from cuda_kernels.ops.products.terms import gated_split, split
 from cuda_kernels.ops.quantised import dequantise
@@ -39,6 +40,8 @@ def linears(x: Array, *weights: Array) -> tuple[Array, ...]:
         return tuple(linear(x, weight) for weight in weights)
     if tokens == 1:
         return matvecs(x, weights)
+    if few_tokens.serves(x, *weights):
+        return few_tokens.products(x, weights)
     if not takes_terms(weights[0]):
         x = backend().arrays.ascontiguousarray(x)
         return tuple(_float32_product(x, weight) for weight in weights)
@@ -54,8 +57,11 @@ def gated_mlp(x: Array, gate_proj: Array, up_proj: Array, down_proj: Array, acti
     expect_weight("down_proj", down_proj, (None, inner))
     expect_choice("activation", activation, ACTIVATIONS)
     packed = any(isinstance(weight, PackedMatrix) for weight in (gate_proj, up_proj, down_proj))
-    if tokens == 1 and gate_proj.dtype == up_proj.dtype and not packed:
-        return linear(gated_matvec(x, gate_proj, up_proj, activation), down_proj)
+    if gate_proj.dtype == up_proj.dtype and not packed:
+        if tokens == 1:
+            return linear(gated_matvec(x, gate_proj, up_proj, activation), down_proj)
+        if few_tokens.serves(x, gate_proj, up_proj):
+            return linear(few_tokens.gated_product(x, gate_proj, up_proj, activation), down_proj)
     up, gates = linears(x, up_proj, gate_proj)
     if packed or not takes_terms(down_proj):
         return linear(gate(up, gates, activation), down_proj)

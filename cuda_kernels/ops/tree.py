@@ -11,7 +11,6 @@ from cuda_kernels.dialect import (
     Kernel,
     block_index,
     cuda,
-    device_function,
     float32,
     specialised,
     thread_index,
@@ -22,20 +21,13 @@ from cuda_kernels.ops.attention.absorb import before_any_key, hand_in, launch_pe
 from cuda_kernels.ops.attention.combine import Partials, empty_partials
 from cuda_kernels.ops.attention.join import join
 from cuda_kernels.ops.attention.problem import Problem, checked_problem, look_up, visible_rows, visible_span
+from cuda_kernels.ops.delta import staged
 from cuda_kernels.ops.delta.inputs import checked_inputs
 from cuda_kernels.ops.delta.plain import COLUMNS, QUAD, Steps, make_column_functions, my_column, prepare_steps
 from cuda_kernels.ops.formats import stored
+from cuda_kernels.ops.paths import path_length
 from cuda_kernels.runtime import backend, ceil_div, element, empty, launch, launch_per_element
 from refimpl.ops.types import Array, Attended, BlockTable, Rows
-
-
-@device_function
-def _length(path: Array) -> int:
-    """The nodes on a path. Anything that is no node ends it."""
-    length = 0
-    while length < len(path) and 0 <= path[length] < len(path):
-        length += 1
-    return length
 
 
 @specialised
@@ -51,7 +43,7 @@ def make_tree_attention_kernel(kv: str) -> Kernel:
             for entry in range(len(past.table.blocks)):
                 (block, first, stop), (_, start) = visible_rows(past, node, entry), look_up(past.table, entry)
                 running = absorb(past, (block, first, min(stop, root - common - int(start))), running)
-        for depth in range(max(oldest - root, 0), _length(paths[node])):
+        for depth in range(max(oldest - root, 0), path_length(paths[node])):
             row = int(paths[node, depth])
             running = absorb(tree, (0, row, row + 1), running)
         hand_in(running, own)
@@ -103,7 +95,7 @@ def tree_conv_kernel(x: Array, weight: Array, history: Array, paths: Array, out:
     node, channel = element()
     if channel >= x.shape[1]:
         return
-    total, conv_size, length = ZERO, weight.shape[1], _length(paths[node])
+    total, conv_size, length = ZERO, weight.shape[1], path_length(paths[node])
     for offset in range(conv_size):
         depth = length - conv_size + offset  # above the root, the path goes on into the history
         value = x[paths[node, depth], channel] if depth >= 0 else history[len(history) + depth, channel]
@@ -132,7 +124,7 @@ def make_tree_delta_rule_kernel(key_size: int) -> Kernel:
         column, is_real = my_column(v.shape[2])
         memory, recalled = cuda.local.array(share, float32), ZERO
         load_share(state[head, :, column], memory)
-        for depth in range(_length(paths[node])):
+        for depth in range(path_length(paths[node])):
             ancestor = paths[node, depth]
             recalled = advance(memory, steps, ancestor, head, v[ancestor, head, column])
         if is_real and thread_index() % QUAD == 0:
@@ -145,9 +137,12 @@ def tree_delta_rule(
     q: Array, k: Array, v: Array, a: Array, b: Array, a_log: Array, dt_bias: Array, state: Array, paths: Array
 ) -> Array:
     """With `delta_rule`'s shapes -> [T, H, Dv]."""
-    steps = prepare_steps(checked_inputs(q, k, v, a, b, a_log, dt_bias, state))
+    inputs = checked_inputs(q, k, v, a, b, a_log, dt_bias, state)
     nodes, heads, value_size = v.shape
     expect("paths", paths, (nodes, nodes), INT32)
     out, grid = empty(*v.shape), (ceil_div(value_size, COLUMNS), heads, nodes)
-    launch(make_tree_delta_rule_kernel(k.shape[2]), grid, WARP, steps, v, state, paths, out)
+    if staged.serves(inputs):
+        staged.run(inputs, None, out, paths)
+    else:
+        launch(make_tree_delta_rule_kernel(k.shape[2]), grid, WARP, prepare_steps(inputs), v, state, paths, out)
     return out

@@ -61,6 +61,7 @@ class TreeCache:
         self._cache, self._ops = cache, cache.ops
         self.calls: list[Call] = []
         self._batch = cache.device.zeros((3 + nodes, nodes), np.int32)  # ids, positions, scratch slots, then paths
+        self._kept = cache.device.zeros((nodes,), np.int32)
         self._scratch: dict[int, Pool] = {}
         for layer, memory in enumerate(layout):
             if isinstance(memory, Paged | Sliding):
@@ -80,6 +81,11 @@ class TreeCache:
         self._cache.device.write(self._batch, batch)
         self.ids, self.positions, self._slots = self._batch[:3, :count]
         self._paths = self._batch[3 : 3 + count, :count]
+
+    def show_path(self, nodes: list[int]) -> Array:
+        """The nodes on the device, always in the same place, so that one CUDA graph serves all paths of a length."""
+        self._cache.device.write(path := self._kept[: len(nodes)], np.array(nodes, np.int32))
+        return path
 
     def store(self, layer: int, k: Array, v: Array) -> None:
         self.calls.append(Call(self._cache.store, layer, (k, v)))

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from refimpl.decoding.guess_caches import Call, ChainCache, TreeCache, repeat_calls
 from refimpl.decoding.token_tree import TokenTree
 from refimpl.models.model import Model
@@ -20,7 +18,7 @@ def _forward(model: Model, cache: ChainCache | TreeCache) -> tuple[Array, list[C
     return model.logits(model.forward(cache.ids, cache)), cache.calls
 
 
-def _repeat_for_chain(cache: ChainCache, rows: slice) -> None:
+def _repeat(cache: ChainCache | TreeCache, rows: slice | Array) -> None:
     repeat_calls(cache.calls, rows)
 
 
@@ -75,11 +73,12 @@ class Verifier:
         with uninterrupted():
             if self._calls and len(nodes) < size:  # a chain that is accepted whole has done it all
                 self._cache.show_batch(self._start + self._settled, [self._tree.tokens[node] for node in nodes])
-                if self._tree.is_chain:
-                    rows = slice(nodes[0], nodes[-1] + 1)
-                    self._replay(("keep", size, *nodes), partial(_repeat_for_chain, self._chain_cache, rows))
+                if self._tree_cache and not self._tree.is_chain:
+                    path = self._tree_cache.show_path(nodes)
+                    self._replay(("keep a path", size, len(nodes)), partial(_repeat, self._tree_cache, path))
                 else:
-                    repeat_calls(self._calls, self._cache.device.upload(np.array(nodes)))
+                    rows = slice(nodes[0], nodes[-1] + 1)
+                    self._replay(("keep", size, *nodes), partial(_repeat, self._chain_cache, rows))
             self._cache.recurrent.commit()
             self._settled = len(self._path)
 

@@ -143,7 +143,10 @@ add("gated_mlp", "one-token", gated_mlp, dtypes=[bfloat16], tokens=1, width=8, i
 add("gated_mlp", "batch", gated_mlp, SPLIT, dtypes=[bfloat16], tokens=2, width=8, inner=5)
 add("gated_mlp", "mixed", gated_mlp, SPLIT, SLOW, dtypes=MIXED, tokens=1, width=8, inner=5)
 add("gated_mlp", "f32", gated_mlp, FLOAT32, SLOW, dtypes=[np.float32], tokens=2, width=8, inner=5)
-for tokens, tolerance in [(1, FLOAT32), (300, SPLIT)]:
+add("linears", "few-tokens", linears, SPLIT, SLOW, dtypes=[bfloat16], tokens=9, outputs=[35, 2], inputs=1024)
+add("linears", "three-stacks", linears, SPLIT, CARD_ONLY, dtypes=[np.float16], tokens=24, outputs=[5119], inputs=6144)
+add("gated_mlp", "few-tokens", gated_mlp, SPLIT, SLOW, dtypes=[np.float16], tokens=2, width=1024, inner=19)
+for tokens, tolerance in [(1, FLOAT32), (16, SPLIT), (23, SPLIT), (300, SPLIT)]:
     real = {"dtypes": [bfloat16], "tokens": tokens}
     add("linears", f"real-{tokens}", linears, tolerance, LARGE, outputs=[2049, 999, 48, 48], inputs=5120, **real)
     add("gated_mlp", f"real-{tokens}", gated_mlp, tolerance, LARGE, width=2816, inner=2112, **real)
@@ -344,8 +347,8 @@ for (kv, heads), tokens in product(zip(cycle(KV), REAL_HEADS), [1, 16, 700]):
 
 
 def rungs(op, folder):
-    files = sorted((Path(cuda_kernels.__file__).parent / "ops" / folder).glob("rung*.py"))
-    return [f"{op}/{file.stem}" for file in files]
+    files = (Path(cuda_kernels.__file__).parent / "ops" / folder).glob("rung*.py")
+    return [f"{op}/{file.stem}" for file in sorted(files, key=lambda file: int(file.stem[4:].partition("_")[0]))]
 
 
 RUNGS = {
@@ -360,14 +363,16 @@ for number, rung in enumerate(RUNGS["attend"], start=1):
         add(rung, kv, evicting_attention, tolerance, quick_if(kv == "q8_0"), **small, **hard)
         real = {"kv": kv, "heads": (24, 4, 256), "chunk": 64, "length": 1253, "tokens": 3, "evicted": [2]}
         add(rung, f"{kv}-real", attention, tolerance, LARGE, **real)
-wide = {"kv": "f16", "heads": (5, 1, 64), "chunk": 80, "length": 150, "tokens": 9, "leaving": {0: 7}}
-add(RUNGS["attend"][-1], "two-warps", evicting_attention, HALF, SLOW, **wide)
-wide = {"kv": "q8_0", "heads": (19, 1, 128), "chunk": 40, "length": 78, "tokens": 7, "leaving": {0: 5}}
-add(RUNGS["attend"][-1], "five-warps", evicting_attention, HALF, LARGE, **wide)
-add(RUNGS["attend"][-1], "one-stack", attention, HALF, SLOW, kv="f16", heads=(3, 1, 256), chunk=64, length=70, tokens=2)
+for rung in RUNGS["attend"][8:]:
+    wide = {"kv": "f16", "heads": (5, 1, 64), "chunk": 80, "length": 150, "tokens": 9, "leaving": {0: 7}}
+    add(rung, "two-warps", evicting_attention, HALF, SLOW, **wide)
+    wide = {"kv": "q8_0", "heads": (19, 1, 128), "chunk": 40, "length": 78, "tokens": 7, "leaving": {0: 5}}
+    add(rung, "five-warps", evicting_attention, HALF, LARGE, **wide)
+    add(rung, "many-queries", attention, HALF, CARD_ONLY, kv="q4_0", heads=(9, 3, 64), chunk=64, length=999, tokens=300)
+    add(rung, "one-stack", attention, HALF, SLOW, kv="f16", heads=(3, 1, 256), chunk=64, length=70, tokens=2)
 for kv, tier in [("f16", SLOW), ("q8_0", CARD_ONLY), ("q4_0", CARD_ONLY), ("tq3_0", CARD_ONLY)]:
     sliced = {"kv": kv, "heads": (9, 1, 512), "chunk": 20, "length": 38, "tokens": 2, "leaving": {0: 1}}
-    add(RUNGS["attend"][-1], f"{kv}-two-slices", evicting_attention, HALF, tier, **sliced)
+    add(RUNGS["attend"][8], f"{kv}-two-slices", evicting_attention, HALF, tier, **sliced)
 
 for rung, kv in product(RUNGS["set_rows"], KV):
     add(rung, kv, set_rows, SAME_BYTES, quick_if(kv == "q4_0"), kv=kv, tokens=6, kv_heads=2, chunk=3, size=64)
@@ -409,7 +414,7 @@ for heads in [(24, 4, 256), (48, 8, 128), (16, 2, 512)]:
     attend("real-decode", LARGE, "tq3_0", heads, chunk=64, length=9001, evicted=range(1, 20))
     attend("real-prefill", LARGE, "tq3_0", heads, chunk=64, length=2048, tokens=64, evicted=[3])
 add("attend_more", "tq3_0", attend_more, HALF, SLOW, heads=(2, 1, 128), **tq3, **short)
-for number, size in [*product(range(1, 7), [128]), (7, 256), (7, 512), (9, 128), (9, 256)]:
+for number, size in [*product(range(1, 7), [128]), (7, 256), (7, 512), (9, 128), (9, 256), (10, 128)]:
     small = {"heads": (2, 1, size), "chunk": 3, "length": 8, "tokens": 2, "window": 6}
     add(RUNGS["attend"][number - 1], f"tq3_0-{size}", attention, FLOAT32 if number < 7 else HALF, SLOW, **tq3, **small)
 
@@ -544,5 +549,29 @@ add("tree_attend", "real-window", tree_attend, HALF, CARD_ONLY, **real)
 add("tree_conv", "small", tree_conv, tokens=7, channels=9, conv_size=4)
 add("tree_conv", "real", tree_conv, FLOAT32, LARGE, tokens=23, channels=10240, conv_size=4)
 add("tree_delta_rule", "odd", tree_delta_rule, tokens=4, key_heads=1, heads=2, key_size=6, value_size=5)
+add(
+    "tree_delta_rule",
+    "staged",
+    tree_delta_rule,
+    FLOAT32,
+    SLOW,
+    tokens=5,
+    key_heads=1,
+    heads=1,
+    key_size=32,
+    value_size=32,
+)
+add(
+    "tree_delta_rule",
+    "deep",
+    tree_delta_rule,
+    FLOAT32,
+    LARGE,
+    tokens=99,
+    key_heads=1,
+    heads=2,
+    key_size=64,
+    value_size=64,
+)
 real = {"tokens": 23, "key_heads": 16, "heads": 48, "key_size": 128, "value_size": 128}
 add("tree_delta_rule", "real", tree_delta_rule, FLOAT32, LARGE, **real)

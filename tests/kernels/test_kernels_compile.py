@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from kernel_cases import CASES, LARGE, QUICK, SLOW, names
-from kernel_harness import twin
+from kernel_harness import fits_the_card, twin
 
 if find_spec("numba_cuda") is None:
     pytest.skip("compiling kernels needs the ptx extra: pip install 'kvflash[ptx]'", allow_module_level=True)
@@ -122,6 +122,8 @@ def test_random_weights_compile():
 @pytest.mark.parametrize("card", [*SMALL_CARDS, "sm_90"])
 @pytest.mark.parametrize("name", names(QUICK))
 def test_quick_cases_compile_for_every_card(name, card):
+    if not fits_the_card(name, CARDS[card]):
+        pytest.skip("this rung is not for this card")
     assert_compiles_well(launches_of(name, CARDS[card]))
 
 
@@ -180,6 +182,18 @@ def test_other_cases_compile(name):
 )
 def test_which_kernel_attends(name, card, kernel):
     assert launches_of(name, card)[0].kernel.py_func.__name__ == kernel
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["attend-q8_0-24-4-256-real-wide", "attend-f16-64-8-128-real-wide-window"])
+def test_rung_10_has_no_call_that_would_make_its_products_wait_for_each_other(name):
+    ptx = compile_once(launches_of(name, HOPPER)[0].variant)
+    assert "wgmma" in ptx and not re.search(r"\b(call|div|rem|sqrt|rcp\.rn)\b", ptx)
+
+
+@pytest.mark.parametrize(("tokens", "kernel"), [(23, "few_tokens_kernel"), (300, "split_kernel")])
+def test_a_round_of_guesses_has_products_of_its_own(tokens, kernel):
+    assert launches_of(f"linears-real-{tokens}", AMPERE)[0].kernel.py_func.__name__ == kernel
 
 
 def test_a_trees_past_goes_to_the_tensor_cores():
