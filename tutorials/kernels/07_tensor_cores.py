@@ -141,7 +141,7 @@ show()
 # are the same either way, so no test would notice: only a count or a profiler does.
 
 # %% [markdown]
-# ## Rungs 7 to 9
+# ## Rungs 7 to 10
 #
 # **Rung 7** prepares the way. It is rung 6 with *vectorised loads*: a lane fetches up to 16 bytes of a row in one
 # instruction, and unpacks them in registers into the float16 pairs that `mma` takes.
@@ -160,7 +160,11 @@ show_rung("attention", 7)
 # As in FlashAttention-2, a thread block unpacks each tile of keys into shared memory once, and each of its warps
 # multiplies that tile by its own queries. Each row of a tile is padded by 16 bytes, against bank conflicts.
 #
-# These two are too long to print, but they run here like the others. Queries and weights are rounded to float16 on
+# **Rung 10** swaps rung 9's products for the H100's `wgmma`. Four warps issue it together, and the tensor cores read
+# the tile from shared memory by themselves, while the warps unpack the next one. In place of padding, the pieces of each
+# row are shuffled, which is called *swizzling*.
+#
+# These three are too long to print, but they run here like the others. Queries and weights are rounded to float16 on
 # their way into `mma`, which shows in the error:
 
 # %%
@@ -213,5 +217,7 @@ print(check_scores_kernel(scores_kernel))
 #   [`rung8_tensor_cores.py`](../../cuda_kernels/ops/attention/rung8_tensor_cores.py), in that order: decoding.
 # - [`shared_products.py`](../../cuda_kernels/ops/attention/shared_products.py) and
 #   [`rung9_shared_tiles.py`](../../cuda_kernels/ops/attention/rung9_shared_tiles.py): prefill.
+# - [`warpgroups.py`](../../cuda_kernels/warpgroups.py) and
+#   [`rung10_warpgroups.py`](../../cuda_kernels/ops/attention/rung10_warpgroups.py): the same with `wgmma`.
 # - NVIDIA's [PTX manual](https://docs.nvidia.com/cuda/parallel-thread-execution/), under `mma.m16n8k16`: the fragments.
 # - Dao, [FlashAttention-2](https://arxiv.org/abs/2307.08691), 2023: how to share attention out among warps.
