@@ -104,6 +104,7 @@ def stall(gpu, stream=None):
 
 @needs_gpu
 def test_the_benchmark_runs(capsys):
+    pytest.importorskip("torch")
     run_bench("--heads", "4/2/64", "--keys", "100", "--queries", "3", "--kv", "q8_0", "--json")
     (timing,) = json.loads(capsys.readouterr().out)["timings"]
     assert timing["ours"] > 0 and timing["sdpa"]["math"] > 0
@@ -111,6 +112,7 @@ def test_the_benchmark_runs(capsys):
 
 @needs_gpu
 def test_the_ladder_benchmark_runs(capsys):
+    pytest.importorskip("torch")
     assert not main(["bench", "kernels", "--ladders", "set_rows", "--json"])
     (ladder,) = json.loads(capsys.readouterr().out)["ladders"]
     assert [rung["error"] for rung in ladder["rungs"]] == [0, 0, 0] and min(ladder["torch"], ladder["floor"]) > 0

@@ -161,8 +161,8 @@ show_rung("attention", 7)
 # multiplies that tile by its own queries. Each row of a tile is padded by 16 bytes, against bank conflicts.
 #
 # **Rung 10** swaps rung 9's products for the H100's `wgmma`. Four warps issue it together, and the tensor cores read
-# the tile from shared memory by themselves, while the warps unpack the next one. In place of padding, the pieces of each
-# row are shuffled, which is called *swizzling*.
+# the tile from shared memory by themselves, while the warps unpack the next one. In place of padding, the pieces of
+# each row are shuffled, which is called *swizzling*.
 #
 # These three are too long to print, but they run here like the others. Queries and weights are rounded to float16 on
 # their way into `mma`, which shows in the error:

@@ -14,7 +14,6 @@ from cuda_kernels.dialect import (
     ZERO,
     Address,
     Kernel,
-    block_index,
     cuda,
     device_function,
     specialised,
@@ -23,10 +22,10 @@ from cuda_kernels.dialect import (
 )
 from cuda_kernels.ops.attention import rung9_shared_tiles
 from cuda_kernels.ops.attention.combine import Partials, combine, empty_partials
-from cuda_kernels.ops.attention.problem import Problem, group_size, look_up
+from cuda_kernels.ops.attention.problem import Problem, group_size
 from cuda_kernels.ops.attention.rung9_shared_tiles import LONG_TILE, WARPS, Shape, kernel_around, plan_grid
 from cuda_kernels.ops.attention.shared_products import STACK, Background, product_code, slices_for, stacks_for
-from cuda_kernels.primitives import address, pack_halves, prefetch_bytes
+from cuda_kernels.primitives import pack_halves
 from cuda_kernels.runtime import backend, ceil_div, launch
 from cuda_kernels.warpgroups import arrive, commit, make_await, make_times_columns, make_times_rows, publish, swizzled
 from refimpl.ops.types import Array
@@ -37,17 +36,6 @@ SIXTEENS = LONG_TILE // 16  # a product is 16 deep
 def serves(problem: Problem, kv: str) -> bool:
     fits = slices_for(problem.q.shape[2]) == 1 and backend().capability == (9, 0)
     return fits and rung9_shared_tiles.serves(problem, kv)
-
-
-@device_function
-def _head_start(problem: Problem, entry: int) -> None:
-    """A product no longer lasts as long as a load from memory, so a chunk is first brought to the L2 cache."""
-    if thread_index() == 0:
-        (block, _), kv_head = look_up(problem.table, entry), block_index()[1]
-        if 0 <= block < len(problem.keys.codes):
-            keys, values = problem.keys.codes[block, kv_head], problem.values.codes[block, kv_head]
-            prefetch_bytes(address(keys), len(keys) * keys.strides[0])
-            prefetch_bytes(address(values), len(values) * values.strides[0])
 
 
 @specialised
@@ -90,7 +78,7 @@ def make_kernel(shape: Shape) -> Kernel:
     own = {"pitch": pitch, "offset_of": offset_of, "multiply_keys": start_keys, "multiply_values": start_values}
     awaits = make_await(stacks * LONG_TILE // 2), make_await(stacks * size // 2)
     code = product_code(size, stacks, LONG_TILE)._replace(**own)
-    return kernel_around(code, Background(True, _head_start, publish, *awaits), shape)
+    return kernel_around(code, Background(True, publish, *awaits), shape)
 
 
 def run_splits(problem: Problem, kv: str) -> Partials:

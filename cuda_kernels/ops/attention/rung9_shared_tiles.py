@@ -147,7 +147,7 @@ def make_kernel(shape: Shape) -> Kernel:
 def kernel_around(code: ProductCode, background: Background, shape: Shape) -> Kernel:
     (kv, size, chunk, group, tile_keys, workers), stacks = shape, stacks_for(shape.size)
     pitch, offset_of, multiply_keys, hide, softmax_step, multiply_values = code
-    all_warps, head_start, publish, await_scores, await_mixed = background
+    all_warps, publish, await_scores, await_mixed = background
     held_shape, fetch, unpack = _mover(kv, size, tile_keys, offset_of)
     slices, dims = slices_for(size), size // slices_for(size)
     block_queries = workers // slices * stacks * STACK
@@ -266,8 +266,6 @@ def kernel_around(code: ProductCode, background: Background, shape: Shape) -> Ke
                 multiply_keys(queries, keys, scores)
             following = find_tile(problem, tile.number + cuda.gridDim.z, earliest, latest)
             pass_on(held, values, problem.keys, following)
-            if following.number >= 0:
-                head_start(problem, (following.number + cuda.gridDim.z) // tiles_per_chunk)
             if has_queries:
                 await_scores(scores)
                 hide_unseen(problem, tile, earliest, latest, scores)

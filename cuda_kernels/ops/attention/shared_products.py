@@ -78,7 +78,6 @@ class Background(NamedTuple):
     """What products need if they go on in the background, as rung 10's do. These ones are done when they return."""
 
     all_warps: bool  # must take part, even those that have no queries
-    head_start: DeviceFunction  # (problem, entry): that chunk will soon be read
     publish: DeviceFunction  # (): between writing a tile and the barrier
     await_scores: DeviceFunction  # (scores)
     await_mixed: DeviceFunction  # (mixed)
@@ -89,7 +88,7 @@ def _nothing(*arguments: object) -> None:
     pass
 
 
-NO_BACKGROUND = Background(False, _nothing, _nothing, _nothing, _nothing)
+NO_BACKGROUND = Background(False, _nothing, _nothing, _nothing)
 
 
 @cache
