@@ -104,6 +104,8 @@ def _measure(args: argparse.Namespace, layers: Sequence[ExpertLayer], cap: int, 
     context = Context(model, settings.pool, "lru", settings.kv, max_ctx=settings.max_ctx, batch=settings.batch)
     routing.choose(routing.draw(settings.batch_positions))
     warm_up, ids = (random_ids(context, length) for length in _prompts(args, settings))
+    context.feed(warm_up + ids)  # a batch that evicts has kernels of its own to compile
+    context.reset()
     context.feed(warm_up)
     prefill = len(ids) / seconds(context, lambda: context.feed(ids))
 
