@@ -135,7 +135,7 @@ def test_quick_cases_compile_for_every_card(name, card):
         ("attend-f16-24-4-256-real-decode", "tensor_cores_kernel"),
         ("attend-q4_0-11-1-256-teams", "tensor_cores_kernel"),
         ("attend-f16-8-1-512-real-decode", "tensor_cores_kernel"),
-        ("attend-q4_0-9-3-64-real-prefill", "tensor_cores_kernel"),
+        ("attend-q4_0-9-3-64-real-prefill", "shared_tiles_kernel"),
         ("attend-f16-64-8-128-real-wide-window", "shared_tiles_kernel"),
         ("attend-q8_0-24-4-256-real-wide", "shared_tiles_kernel"),
         ("delta_rule-real-77", "staged_delta_rule_kernel"),
