@@ -136,7 +136,7 @@ BUGS = {
     ),
     "rejected-guesses-in-the-state": Bug(
         "decoding.verifier:Verifier.settle",
-        "if self._calls and len(nodes) < size:",
+        "if guesses.calls and len(nodes) < size:",
         "if not self._tree.is_chain:",
         MACHINE,
         NOT_CLOSE,

@@ -49,12 +49,11 @@ class Verifier:
             raise ValueError("this verifier was made with no scratch rows for a tree")
         self.drop_guesses()
         with self._sequence.whole_or_not_at_all(1):
-            self._start, self._tree = len(self._sequence.tokens), tree
+            self._start, self._tree, self._guess_cache = len(self._sequence.tokens), tree, cache
             self._sequence.pager.append(1)
             cache.show_batch(self._start, tree)
             shape = "chain" if tree.is_chain else "tree", len(tree.tokens)
             self._logits, cache.calls = self._replay(shape, partial(_forward, self._model, cache))
-            self._calls = cache.calls
             self._keep(0)
 
     def accept(self, token: int) -> bool:
@@ -69,16 +68,14 @@ class Verifier:
         nodes = self._path[self._settled :]
         if not nodes:
             return
-        size = len(self._tree.tokens)
+        size, guesses = len(self._tree.tokens), self._guess_cache
         with uninterrupted():
-            if self._calls and len(nodes) < size:  # a chain that is accepted whole has done it all
+            if guesses.calls and len(nodes) < size:  # a chain that is accepted whole has done it all
                 self._cache.show_batch(self._start + self._settled, [self._tree.tokens[node] for node in nodes])
-                if self._tree_cache and not self._tree.is_chain:
-                    path = self._tree_cache.show_path(nodes)
-                    self._replay(("keep a path", size, len(nodes)), partial(_repeat, self._tree_cache, path))
+                if isinstance(guesses, TreeCache):
+                    self._replay(("keep a path", size, len(nodes)), partial(_repeat, guesses, guesses.show_path(nodes)))
                 else:
-                    rows = slice(nodes[0], nodes[-1] + 1)
-                    self._replay(("keep", size, *nodes), partial(_repeat, self._chain_cache, rows))
+                    self._replay(("keep", size, *nodes), partial(_repeat, guesses, slice(nodes[0], nodes[-1] + 1)))
             self._cache.recurrent.commit()
             self._settled = len(self._path)
 

@@ -1,6 +1,7 @@
 """Before a model's first answer on a GPU, finding out which kernels it needs, so that they compile side by side."""
 
 import gc
+from dataclasses import asdict
 
 from refimpl.context import Context
 from refimpl.models.model import Model
@@ -15,8 +16,7 @@ def rehearse(model: Model, settings: Settings, prompt_length: int, lookahead: bo
     length = min(prompt_length, 2 * width + prompt_length % width) if prompt_length > 1 else USUAL_PROMPT
 
     def read_and_decode() -> None:
-        names = "pool", "kv", "max_ctx", "batch", "exact"
-        context = Context(model, policy="lru", **{name: getattr(settings, name) for name in names})
+        context = Context(model, policy="lru", **asdict(settings))
         context.feed([0] * min(length, settings.max_ctx), lookahead)
         context.reset()
         context.feed([0])
