@@ -132,6 +132,14 @@ def test_an_interrupted_run_goes_on_and_an_edited_policy_runs_again(bench, tmp_p
     assert "differs in facts" in bench("--facts 2")[2] and "differs in model" in bench(model="qwen3_5")[2]
 
 
+def test_a_run_that_goes_on_elsewhere_names_both_machines(bench, monkeypatch):
+    headings = []
+    for machine in ["a laptop", "a server", "a laptop"]:
+        monkeypatch.setattr(recall, "processor", lambda machine=machine: machine)
+        headings.append(bench("--passages 0")[1].splitlines()[0].partition(", on ")[2])
+    assert headings == ["a laptop", "a laptop and on a server", "a laptop and on a server"]
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

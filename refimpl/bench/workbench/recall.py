@@ -39,6 +39,7 @@ TASKS = {
     "variables": ruler.variables,
 }
 AXES = {"lengths": 1, "pools": 1, "seeds": 0, "tau": 1, "chunk": 1, "tail": 1}  # and the least value of each
+MACHINES_APART = " and on "  # a run that is resumed elsewhere names every machine, as its times are then mixed
 
 Texts = dict[tuple[int, int, str], list[Text]]  # by length, seed and task
 
@@ -116,7 +117,7 @@ def run(args: argparse.Namespace) -> None:
             results.outcomes[arm], results.origins[arm] = outcomes, policies[arm.policy].origin if arm.pool else ""
             results.save(path)
 
-    shown = Results(results.setup, about, {arm: results.outcomes[arm] for arm in wanted})
+    shown = Results(results.setup, results.about, {arm: results.outcomes[arm] for arm in wanted})
     print(report(shown))
     if can_plot:
         from refimpl.bench.workbench.plots import draw
@@ -155,6 +156,8 @@ def _resumed(path: Path, fresh: Results, policies: dict[str, Contender]) -> Resu
     for arm, origin in earlier.origins.items():
         if arm.policy in policies and policies[arm.policy].origin != origin:
             del earlier.outcomes[arm]
+    machines = earlier.about["machine"].split(MACHINES_APART) if earlier.outcomes else []
+    earlier.about = fresh.about | {"machine": MACHINES_APART.join(dict.fromkeys([*machines, fresh.about["machine"]]))}
     note(f"going on from {path}")
     return earlier
 
