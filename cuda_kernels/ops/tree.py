@@ -2,6 +2,7 @@
 
 NumPy takes the nodes in order and hands each one its parent's state. Here every node has threads of its own, which
 walk its whole path: that repeats a little arithmetic, but no node waits for another and no state is stored.
+Small trees have a faster delta rule, in `delta/warp_per_node.py`.
 """
 
 from cuda_kernels.checks import INT32, expect, expect_rows, require
@@ -11,6 +12,7 @@ from cuda_kernels.dialect import (
     Kernel,
     block_index,
     cuda,
+    device_function,
     float32,
     specialised,
     thread_index,
@@ -21,13 +23,21 @@ from cuda_kernels.ops.attention.absorb import before_any_key, hand_in, launch_pe
 from cuda_kernels.ops.attention.combine import Partials, empty_partials
 from cuda_kernels.ops.attention.join import join
 from cuda_kernels.ops.attention.problem import Problem, checked_problem, look_up, visible_rows, visible_span
-from cuda_kernels.ops.delta import staged
+from cuda_kernels.ops.delta import warp_per_node
 from cuda_kernels.ops.delta.inputs import checked_inputs
 from cuda_kernels.ops.delta.plain import COLUMNS, QUAD, Steps, make_column_functions, my_column, prepare_steps
 from cuda_kernels.ops.formats import stored
-from cuda_kernels.ops.paths import path_length
 from cuda_kernels.runtime import backend, ceil_div, element, empty, launch, launch_per_element
 from refimpl.ops.types import Array, Attended, BlockTable, Rows
+
+
+@device_function
+def path_length(path: Array) -> int:
+    """The nodes on a path. Anything that is no node ends it."""
+    length = 0
+    while length < len(path) and 0 <= path[length] < len(path):
+        length += 1
+    return length
 
 
 @specialised
@@ -141,8 +151,8 @@ def tree_delta_rule(
     nodes, heads, value_size = v.shape
     expect("paths", paths, (nodes, nodes), INT32)
     out, grid = empty(*v.shape), (ceil_div(value_size, COLUMNS), heads, nodes)
-    if staged.serves(inputs):
-        staged.run(inputs, None, out, paths)
+    if warp_per_node.serves(inputs):
+        warp_per_node.run(inputs, paths, out)
     else:
         launch(make_tree_delta_rule_kernel(k.shape[2]), grid, WARP, prepare_steps(inputs), v, state, paths, out)
     return out

@@ -521,6 +521,12 @@ def tree_delta_rule(rng, **shape):
     return *delta_rule(rng, **shape)[:-1], random_paths(rng, shape["tokens"])
 
 
+def unbranched_delta_rule(rng, **shape):
+    return *delta_rule(rng, **shape)[:-1], TokenTree(
+        [0] * shape["tokens"], list(range(-1, shape["tokens"] - 1))
+    ).paths()
+
+
 for kv in KV:
     small = {"kv": kv, "heads": (2, 1, 32), "nodes": 5, "chunk": 4, "length": 13}
     add("tree_attend", kv, tree_attend, FLOAT32, quick_if(kv == "q8_0"), **small)
@@ -549,29 +555,12 @@ add("tree_attend", "real-window", tree_attend, HALF, CARD_ONLY, **real)
 add("tree_conv", "small", tree_conv, tokens=7, channels=9, conv_size=4)
 add("tree_conv", "real", tree_conv, FLOAT32, LARGE, tokens=23, channels=10240, conv_size=4)
 add("tree_delta_rule", "odd", tree_delta_rule, tokens=4, key_heads=1, heads=2, key_size=6, value_size=5)
-add(
-    "tree_delta_rule",
-    "staged",
-    tree_delta_rule,
-    FLOAT32,
-    SLOW,
-    tokens=5,
-    key_heads=1,
-    heads=1,
-    key_size=32,
-    value_size=32,
-)
-add(
-    "tree_delta_rule",
-    "deep",
-    tree_delta_rule,
-    FLOAT32,
-    LARGE,
-    tokens=99,
-    key_heads=1,
-    heads=2,
-    key_size=64,
-    value_size=64,
-)
+one_head = {"key_heads": 1, "heads": 1, "key_size": 32, "value_size": 32}
+add("tree_delta_rule", "by-depth", tree_delta_rule, tokens=5, **one_head)
+add("tree_delta_rule", "root-alone", tree_delta_rule, FLOAT32, SLOW, tokens=1, **one_head)
+two_heads = {"key_heads": 1, "heads": 2, "key_size": 96, "value_size": 64}
+for nodes in [16, 32, 33, 99]:
+    add("tree_delta_rule", f"{nodes}-nodes", tree_delta_rule, FLOAT32, LARGE, tokens=nodes, **two_heads)
+add("tree_delta_rule", "no-branch", unbranched_delta_rule, FLOAT32, LARGE, tokens=32, **one_head | {"key_size": 128})
 real = {"tokens": 23, "key_heads": 16, "heads": 48, "key_size": 128, "value_size": 128}
 add("tree_delta_rule", "real", tree_delta_rule, FLOAT32, LARGE, **real)

@@ -6,15 +6,12 @@ once, and both sums are taken of the old memory M, side by side:
 
     correction = strength * (v - decay * k M)
     q (decay * M + k correction) = decay * q M + (q . k) * correction
-
-For a tree of guesses the same kernel runs once for each leaf, along the path that leads there.
 """
 
 import math
 
 from cuda_kernels.dialect import (
     FLOATS,
-    WARP,
     ZERO,
     Address,
     Kernel,
@@ -27,10 +24,8 @@ from cuda_kernels.dialect import (
     thread_index,
 )
 from cuda_kernels.ops.delta.inputs import Inputs, decay_and_strength, key_head_of, unit_gain
-from cuda_kernels.ops.paths import path_length
 from cuda_kernels.primitives import (
     address,
-    any_lane,
     in_shared,
     keep,
     load_four,
@@ -66,23 +61,6 @@ def team_sum(x: float) -> float:
 def row_of(index: int) -> int:
     """Of the memory, for this lane's element `index`. They come in fours, so that one load brings four of a key."""
     return (index // 4 * TEAM + thread_index() % TEAM) * 4 + index % 4
-
-
-@device_function
-def _steps_to_take(paths: Array | None, tokens: int) -> int:
-    """A node that has a child takes none, since it lies on that child's path. All the lanes must call this."""
-    if paths is None:
-        return tokens
-    node, has_child = block_index()[2], False
-    length = path_length(paths[node])
-    for other in range(thread_index() % WARP, tokens if length < tokens else 0, WARP):
-        has_child |= (paths[other, length] >= 0) & (paths[other, length - 1] == node)
-    return 0 if any_lane(has_child) else length
-
-
-@device_function
-def _token_at(paths: Array | None, step: int) -> int:
-    return step if paths is None else int(paths[block_index()[2], step])
 
 
 def _record_length(key_size: int) -> int:
@@ -151,11 +129,8 @@ def make_kernel(key_size: int) -> Kernel:
         return sums[0, 1], sums[1, 1]
 
     @cuda.jit
-    def staged_delta_rule_kernel(inputs: Inputs, paths: Array | None, new_state: Array | None, out: Array) -> None:
+    def staged_delta_rule_kernel(inputs: Inputs, new_state: Array, out: Array) -> None:
         stage = cuda.shared.array(0, FLOATS)  # sized at launch, as that kind is aligned for wide loads
-        steps = _steps_to_take(paths, len(out))
-        if steps == 0:
-            return
         (part, head, _), (team, member) = block_index(), divmod(thread_index(), TEAM)
         column, memory = part * COLUMNS + 2 * team, cuda.local.array((2, share), float32)
         for index in range(share):
@@ -163,31 +138,29 @@ def make_kernel(key_size: int) -> Kernel:
                 memory[side, index] = inputs.state[head, row_of(index), column + side]
 
         target = address(out) + head * out.strides[1] + 4 * column
-        for first in range(0, steps, TOKENS):
-            count = min(TOKENS, steps - first)
+        for first in range(0, len(out), TOKENS):
+            count = min(TOKENS, len(out) - first)
             for turn in range(TOKENS // TEAMS):
                 place = turn * TEAMS + team
                 if turn * TEAMS < count:  # spare teams repeat the last token, as a warp shuffles as one
-                    stage_token(inputs, _token_at(paths, first + min(place, count - 1)), stage, place * record_length)
+                    stage_token(inputs, first + min(place, count - 1), stage, place * record_length)
             cuda.syncthreads()
             record = in_shared(address(stage))
-            for step in range(int32(count)):
+            for _ in range(int32(count)):
                 left, right = advance(memory, record)
                 if member == 0:
-                    store_two(target + _token_at(paths, first + step) * out.strides[0], left, right)
-                record = record + 4 * record_length
+                    store_two(target, left, right)
+                record, target = record + 4 * record_length, target + out.strides[0]
             cuda.syncthreads()
 
-        if new_state is not None:
-            for index in range(share):
-                for side in range(2):
-                    new_state[head, row_of(index), column + side] = memory[side, index]
+        for index in range(share):
+            for side in range(2):
+                new_state[head, row_of(index), column + side] = memory[side, index]
 
     return staged_delta_rule_kernel
 
 
-def run(inputs: Inputs, new_state: Array | None, out: Array, paths: Array | None = None) -> None:
-    heads, key_size, value_size = inputs.state.shape
-    grid = value_size // COLUMNS, heads, 1 if paths is None else len(paths)
-    shared_bytes = 4 * TOKENS * _record_length(key_size)
-    launch(make_kernel(key_size), grid, THREADS, inputs, paths, new_state, out, shared_bytes=shared_bytes)
+def run(inputs: Inputs, new_state: Array, out: Array) -> None:
+    heads, key_size, value_size = new_state.shape
+    grid, shared_bytes = (value_size // COLUMNS, heads), 4 * TOKENS * _record_length(key_size)
+    launch(make_kernel(key_size), grid, THREADS, inputs, new_state, out, shared_bytes=shared_bytes)

@@ -24,6 +24,7 @@ from cuda_kernels.dialect import (
     uint32,
 )
 from cuda_kernels.ops.activations import ACTIVATIONS
+from cuda_kernels.ops.products.matvec import own_rows
 from cuda_kernels.primitives import (
     MMA,
     address,
@@ -153,11 +154,8 @@ def make_kernel(tiling: Tiling) -> Kernel:
     def few_tokens_kernel(x: Array, weights: tuple, out: Array) -> None:
         """`out` is flat, with one matrix's [T, outputs] after another."""
         tile = cuda.shared.array(tile_shape, float32)
-        index, first, before = 0, rows * block_index()[0], 0
-        while first >= len(weights[index]):
-            outputs = len(weights[index])
-            index, first, before = index + 1, first - (outputs + rows - 1) // rows * rows, before + outputs
-        own, outputs = weights[index][first:], len(weights[index])
+        weight, first, before = own_rows(weights, rows)
+        own, outputs = weight[first:], len(weight)
         multiply(x, own, own[min(half, len(own) - 1) :], tile)
         for place in range(thread_index(), len(x) * rows, THREADS):
             token, row = divmod(place, rows)

@@ -10,13 +10,13 @@ from refimpl.ops.types import Activation, Array
 
 
 @device_function
-def _own_rows(weights: tuple) -> tuple[Array, int, int]:
-    """This thread block's matrix, the first of its two rows there, and the outputs of the matrices before."""
-    index, row, before = 0, 2 * block_index()[0], 0
-    while row >= len(weights[index]):
-        rows = len(weights[index])
-        index, row, before = index + 1, row - rows - rows % 2, before + rows
-    return weights[index], row, before
+def own_rows(weights: tuple, rows: int) -> tuple[Array, int, int]:
+    """This thread block's matrix, the first of its `rows` there, and the outputs of the matrices before."""
+    index, first, before = 0, rows * block_index()[0], 0
+    while first >= len(weights[index]):
+        outputs = len(weights[index])
+        index, first, before = index + 1, first - (outputs + rows - 1) // rows * rows, before + outputs
+    return weights[index], first, before
 
 
 @specialised
@@ -25,7 +25,7 @@ def make_matvec_kernel(plan: DotPlan) -> Kernel:
 
     @cuda.jit
     def matvec_kernel(x: Array, weights: tuple, out: Array) -> None:
-        weight, first, before = _own_rows(weights)
+        weight, first, before = own_rows(weights, 2)
         second = min(first + 1, len(weight) - 1)
         head_start(weight[first], weight[second])
         sums = dot(x[0], weight[first], weight[second])
