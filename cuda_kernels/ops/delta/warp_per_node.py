@@ -33,6 +33,7 @@ from refimpl.ops.types import Array
 
 MOST_NODES = 32  # the warps that a thread block can have
 LARGEST_KEY = 128
+GAP = 4  # floats after each vector in shared memory, so that the lanes' columns start in different banks
 
 
 def serves(inputs: Inputs) -> bool:
@@ -42,7 +43,8 @@ def serves(inputs: Inputs) -> bool:
 
 @specialised
 def make_kernel(key_size: int, warps: int) -> Kernel:
-    share, turns, query_gain = key_size // WARP, ceil_div(key_size, warps), float32(1 / math.sqrt(key_size))
+    share, turns, pitch = key_size // WARP, ceil_div(key_size, warps), key_size + GAP
+    query_gain = float32(1 / math.sqrt(key_size))
 
     @device_function
     def stage_unit(x: Array, gain: float, vectors: Array, start: int) -> None:
@@ -64,26 +66,27 @@ def make_kernel(key_size: int, warps: int) -> Kernel:
         return warp_sum(total)
 
     @device_function
-    def read(memory: Array, vectors: Array, key: int, query: int) -> tuple[float, float]:
-        """What both vectors read from this lane's column of the memory [Dk, WARP]."""
-        lane, first, by_key, by_query = thread_index() % WARP, in_shared(address(vectors)), ZERO, ZERO
-        for row in range(0, key_size, 4):
-            of_key, of_query = load_four(first + 4 * (key + row)), load_four(first + 4 * (query + row))
+    def read(vectors: Array, column: int, key: int, query: int) -> tuple[float, float]:
+        """One lane takes the dot products of its column of the memory with both vectors."""
+        at, by_key, by_query = in_shared(address(vectors)), ZERO, ZERO
+        for _ in range(key_size // 4):
+            held, of_key, of_query = load_four(at + 4 * column), load_four(at + 4 * key), load_four(at + 4 * query)
             for index in range(4):
-                by_key += of_key[index] * memory[row + index, lane]
-                by_query += of_query[index] * memory[row + index, lane]
+                by_key += of_key[index] * held[index]
+                by_query += of_query[index] * held[index]
+            at = at + 16
         return by_key, by_query
 
     @cuda.jit
     def warp_per_node_kernel(inputs: Inputs, paths: Array, out: Array) -> None:
-        vectors = cuda.shared.array(0, FLOATS)  # each node's key, then its query; sized at launch, so aligned
-        memory = cuda.shared.array((key_size, WARP), float32)
+        vectors = cuda.shared.array(0, FLOATS)  # each node's key, then their queries, then the memory's columns
         corrections = cuda.shared.array((warps, WARP), float32)
         decays = cuda.shared.array(warps, float32)
         lengths = cuda.shared.array(warps, float32)
         (part, head, _), (warp, lane) = block_index(), divmod(thread_index(), WARP)
-        node, column, key_head = min(warp, len(out) - 1), part * WARP + lane, key_head_of(inputs, head)
-        key, query = 2 * key_size * warp, 2 * key_size * warp + key_size  # spare warps repeat the last node
+        node = min(warp, len(out) - 1)  # spare warps repeat the last
+        column, key_head = part * WARP + lane, key_head_of(inputs, head)
+        key, query, own_column = warp * pitch, (warps + warp) * pitch, (2 * warps + lane) * pitch  # in `vectors`
 
         rows = cuda.local.array(turns, float32)
         for turn in range(turns):  # stored later, so that no other load waits for these
@@ -94,20 +97,20 @@ def make_kernel(key_size: int, warps: int) -> Kernel:
         stage_unit(inputs.q[node, key_head], query_gain, vectors, query)
         for turn in range(turns):
             if turn * warps + warp < key_size:
-                memory[turn * warps + warp, lane] = rows[turn]
+                vectors[own_column + turn * warps + warp] = rows[turn]
         length = int32(-warp_max(-float32(WARP if 0 <= on_path < len(out) else lane)))  # the first lane with no node
         if lane == 0:
             decays[warp], lengths[warp] = decay, length
         cuda.syncthreads()
 
-        by_key, by_query = read(memory, vectors, key, query)
+        by_key, by_query = read(vectors, own_column, key, query)
         for depth in range(int32(warp_max(lengths[min(lane, warps - 1)]))):
             if depth == length - 1:
                 corrections[warp, lane] = strength * (value - decay * by_key)
             cuda.syncthreads()
             if depth < length:
                 above = int32(shuffle(float32(on_path), depth))
-                its_key, correction = 2 * key_size * above, corrections[above, lane]
+                its_key, correction = above * pitch, corrections[above, lane]
                 by_key = decays[above] * by_key + overlap(vectors, key, its_key) * correction
                 by_query = decays[above] * by_query + overlap(vectors, query, its_key) * correction
         if warp == node:
@@ -121,4 +124,4 @@ def run(inputs: Inputs, paths: Array, out: Array) -> None:
     heads, key_size, value_size = inputs.state.shape
     warps = 8 * ceil_div(len(paths), 8)  # so that trees of similar sizes share a kernel
     kernel, grid = make_kernel(key_size, warps), (value_size // WARP, heads)
-    launch(kernel, grid, warps * WARP, inputs, paths, out, shared_bytes=4 * 2 * key_size * warps)
+    launch(kernel, grid, warps * WARP, inputs, paths, out, shared_bytes=4 * (2 * warps + WARP) * (key_size + GAP))
