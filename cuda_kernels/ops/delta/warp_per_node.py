@@ -88,6 +88,7 @@ def make_kernel(key_size: int, warps: int) -> Kernel:
         column, key_head = part * WARP + lane, key_head_of(inputs, head)
         key, query, own_column = warp * pitch, (warps + warp) * pitch, (2 * warps + lane) * pitch  # in `vectors`
 
+        # Stage the inputs. The warps share out the memory's rows, and each brings its own node's key and query.
         rows = cuda.local.array(turns, float32)
         for turn in range(turns):  # stored later, so that no other load waits for these
             rows[turn] = inputs.state[head, min(turn * warps + warp, key_size - 1), column]
@@ -103,6 +104,7 @@ def make_kernel(key_size: int, warps: int) -> Kernel:
             decays[warp], lengths[warp] = decay, length
         cuda.syncthreads()
 
+        # Read the old memory, and then go down the tree a depth at a time. A node's last step is its own.
         by_key, by_query = read(vectors, own_column, key, query)
         for depth in range(int32(warp_max(lengths[min(lane, warps - 1)]))):
             if depth == length - 1:
