@@ -175,6 +175,13 @@ def test_a_file_that_is_not_ours_is_left_alone(bench, tmp_path, contents, words)
     assert words in bench()[2] and (tmp_path / "results.json").read_text() == contents
 
 
+@pytest.mark.parametrize("about", [{}, {"machine": None}])
+def test_results_that_name_no_machine_are_called_damaged(bench, tmp_path, about):
+    (tmp_path / "results.json").write_text(json.dumps(json.loads(SAMPLE.read_text()) | {"about": about}))
+    status, _, err = bench()
+    assert status == 2 and "is damaged" in err
+
+
 def test_results_of_version_1_are_read():
     results = Results.load(SAMPLE)
     assert len(results.outcomes) == 4 and "== 800 tokens, pool 448, f32 ==" in report(results)

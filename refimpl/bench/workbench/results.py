@@ -63,6 +63,8 @@ class Results:
                     "upgrade, or choose another --out"
                 )
             results = cls(dict(contents["setup"]), dict(contents["about"]))
+            if not isinstance(results.about["machine"], str):
+                raise ValueError("no machine is named")
             for entry in contents["arms"]:
                 arm = Arm(**{name: entry[name] for name in Arm._fields if name in entry})
                 results.outcomes[arm] = [Outcome(**outcome) for outcome in entry["outcomes"]]
