@@ -522,9 +522,7 @@ def tree_delta_rule(rng, **shape):
 
 
 def unbranched_delta_rule(rng, **shape):
-    return *delta_rule(rng, **shape)[:-1], TokenTree(
-        [0] * shape["tokens"], list(range(-1, shape["tokens"] - 1))
-    ).paths()
+    return *delta_rule(rng, **shape)[:-1], TokenTree.chain([0] * shape["tokens"]).paths()
 
 
 for kv in KV:
