@@ -14,11 +14,12 @@ from refimpl.decoding.gates import make_gate
 from refimpl.decoding.proposers.pool_draft import PoolDraft
 from refimpl.decoding.sampling import Penalties, Sampler
 from refimpl.decoding.speculator import Speculator, checked_proposer
+from refimpl.defaults import default_policy, default_proposer, sized_settings
 from refimpl.models.model import Model, checked_model
 from refimpl.paging.listener import Listener
 from refimpl.policies.policy import Evidence
 from refimpl.policies.registry import BUILT_IN, make_policy
-from refimpl.sequence import Mark, Sequence, settings_for
+from refimpl.sequence import Mark, Sequence
 from refimpl.support.errors import FilePath, KVFlashError, token_ids, whole_number
 from refimpl.support.interrupts import uninterrupted
 from refimpl.support.tensor_file import nest, unnest
@@ -57,7 +58,10 @@ class Stats:
 class Context:
     """One text, read and continued by a model whose KV cache lives in a pool of fixed size.
 
-    pool            slots on the device, a multiple of `chunk`; None is the full cache
+    It gives the full cache's answer, unless a policy is named. That trades the chunks outside the pool for speed.
+
+    pool            slots on the device, a multiple of `chunk`; None is the full cache. "auto" is the full cache if it
+                    fits and otherwise the largest pool that does, but under a named policy it is 768
     policy          "lru", "qk", "drafter", "scan", or an object like `Policy`
     kv              "f32", "f16", "q8_0", "q4_0" or "tq3_0"; None is the device's default
     chunk           the positions that are paged together
@@ -67,17 +71,19 @@ class Context:
     placement_seed  shuffles the order in which blocks are handed out, which changes no result
     drafter         for the "drafter" policy: a model, or a function that loads one when it is first needed
     proposer        guesses tokens, to be verified in one pass: from `load_proposer`, or any object with `propose`
-    gate            what stops speculation that does not pay: "ema", "entropy" or None
+    gate            what stops speculation that does not pay: "ema", "entropy" or None. "auto" is "ema", but None for
+                    the pool's own drafts, which stop by themselves
     tree            verify a tree of this many guesses, not a chain
     batch           how many chunks prefill runs at once; None is 1 on the CPU, and 1,024 positions' worth on a GPU
-    exact           attend to the absent chunks too, by streaming them. The pool then drafts, unless `proposer=False`
+    exact           attend to the absent chunks too, by streaming them; None is True unless a policy is named. On a
+                    GPU the pool then drafts, unless `proposer=False`
     """
 
     def __init__(
         self,
         model: Model,
-        pool: int | None = 768,
-        policy: object = "scan",
+        pool: int | Literal["auto"] | None = "auto",
+        policy: object = None,
         kv: str | None = None,
         chunk: int = 64,
         sinks: int = 1,
@@ -87,16 +93,22 @@ class Context:
         placement_seed: int | None = None,
         drafter: Model | Callable[[], Model] | None = None,
         proposer: object = None,
-        gate: object = "ema",
+        gate: object = "auto",
         tree: int | None = None,
         batch: int | None = None,
-        exact: bool = False,
+        exact: bool | None = None,
     ) -> None:
         self.model = model
         others = {"chunk": chunk, "sinks": sinks, "tail": tail, "tau": tau, "placement_seed": placement_seed}
-        self.settings = settings_for(model, pool, kv, max_ctx, batch, exact=exact, **others)
+        exact = policy is None and drafter is None if exact is None else exact
+        self.settings = sized_settings(
+            model, pool, exact, [drafter, proposer], kv=kv, max_ctx=max_ctx, batch=batch, **others
+        )
+        proposer = default_proposer(model, self.settings) if proposer is None else proposer
+        if policy is None:
+            policy = default_policy(self.settings, proposer) if drafter is None else "drafter"
         self._policy = make_policy(policy, drafter)
-        guesser, self._gate = checked_proposer(proposer, tree, self.settings), make_gate(gate)
+        guesser, self._gate = checked_proposer(proposer, tree), make_gate(gate, isinstance(proposer, PoolDraft))
         self.sequence = Sequence(model, self.settings, taps=guesser.taps if guesser else NO_TAPS)
         self._speculator = Speculator(self.sequence, guesser, self._gate, tree) if guesser else None
         self.listen(Listener())
@@ -204,12 +216,13 @@ class Context:
 
         start, ending = len(ids) - probed, len(ids) - min(probed, self.settings.recent)
         prefill(ids[:start])
-        if probed:
-            self._reselect(upcoming=ids[start:])
-        for stop in reversed(range(ending, start, -self.settings.chunk)):
-            prefill(ids[max(stop - self.settings.chunk, start) : stop])
-            self.keep_best(self.scores)  # each chunk that a long question opens evicts one that was recalled for it
-        prefill(ids[ending:])
+        with self._whole_question(probed):
+            if probed:
+                self._reselect(upcoming=ids[start:])
+            for stop in reversed(range(ending, start, -self.settings.chunk)):
+                prefill(ids[max(stop - self.settings.chunk, start) : stop])
+                self.keep_best(self.scores)  # each chunk that a long question opens evicts one that was recalled for it
+            prefill(ids[ending:])
         return np.array(rows) if all_logits else self.model.device.download(self.sequence.logits)
 
     def generate(
@@ -250,6 +263,8 @@ class Context:
             self._policy.rewind(mark.length)
             self._drop_guesses()
             self.sequence.rewind(mark)
+            if self._speculator:
+                self._speculator.proposer.rewind(self)
             self._countdown = None
 
     def keep_best(self, scores: dict[int, float]) -> None:
@@ -291,7 +306,9 @@ class Context:
                 )
             if proposer is None and not saved["proposer"]:
                 proposer = False  # or exact mode would bring its own
-            elif proposer is None and saved["proposer"] != PoolDraft.__name__:
+            elif proposer is None and saved["proposer"] == PoolDraft.__name__:
+                proposer = PoolDraft()
+            elif proposer is None:
                 raise KVFlashError(
                     f"it was saved with the proposer {saved['proposer']}; give it (proposer=, --speculate)"
                 )
@@ -351,6 +368,18 @@ class Context:
                 self.sequence.pager.reselect(scores.tolist(), lookahead=bool(upcoming))
                 self._reselects += 1
             self._restart_countdown(interval)
+
+    @contextmanager
+    def _whole_question(self, count: int) -> Iterator[None]:
+        """A question that a policy has seen is read whole or not at all, as its scores would tell of the rest."""
+        seen = count and self._policy.scoring and not self.sequence.table.all_resident
+        mark = self.sequence.mark(far=count > self.settings.recent) if seen else None
+        try:
+            yield
+        except BaseException:
+            if mark:
+                self.rewind(mark)
+            raise
 
     def _restart_countdown(self, interval: int) -> int:
         self._countdown = interval

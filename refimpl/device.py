@@ -14,6 +14,7 @@ from refimpl.ops.formats.stack_bytes import Apart, take_apart
 from refimpl.ops.formats.weights import QuantisedMatrix, random_matrix
 from refimpl.ops.types import CPU_DEFAULTS, Array, Defaults
 from refimpl.support.errors import KVFlashError
+from refimpl.support.memory import lazy_zeros
 
 Result = TypeVar("Result")
 
@@ -117,7 +118,7 @@ class CpuDevice:
         """NumPy keeps none to speak of."""
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        return np.zeros(shape, dtype)
+        return lazy_zeros(shape, dtype)
 
     def view(self, memory: Array, offset: int, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
@@ -205,7 +206,7 @@ class CompiledCpuDevice(CpuDevice):
         self.ops, self._aligned = CompiledOps(), compiling.aligned
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        return self._aligned(shape, dtype, np.zeros)
+        return self._aligned(shape, dtype, lazy_zeros)
 
 
 def open_device(name: str, precise: bool = True) -> Device:

@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from refimpl.cache.footprint import footprint
+from refimpl.cache.footprint import cache_bytes
 from refimpl.cache.model_cache import ModelCache, Watcher
 from refimpl.cache.recent import NO_TAPS, Recent, Taps
 from refimpl.models.model import Model, checked_model
@@ -43,9 +43,10 @@ def check_length(length: int, settings: Settings, model: Model) -> None:
 
 
 def _allocate(model: Model, settings: Settings, watcher: Watcher | None, taps: Taps) -> ModelCache:
-    cost, free = footprint(model.layout, settings), model.device.free_memory()
-    size = settings.blocks * settings.chunk * cost.per_token + cost.fixed
-    if size <= (total_host_memory() if free is None else free):
+    size, free = cache_bytes(model.layout, settings), model.device.free_memory()
+    if free is None:  # the CPU, where a full cache takes memory only as its text grows
+        free = total_host_memory() if settings.pool else size
+    if size <= free:
         with suppress(MemoryError):
             return ModelCache(model.device, model.layout, settings, watcher, taps)
     raise KVFlashError(
@@ -81,7 +82,9 @@ class Sequence:
         self.model, self.settings, self.device = model, settings, model.device
         self.cache = _allocate(model, settings, watcher, taps)
         self.pager = self.cache.pager
-        self._decode = model.device.replayable(partial(_forward, model, self.cache))
+        # On a GPU a one-token step is a CUDA graph. Streaming adds work to a step, so it has a graph of its own.
+        step = partial(_forward, model, self.cache)
+        self._decode = {streams: model.device.replayable(step) for streams in (False, True)}
         self.marks: WeakSet[Mark] = WeakSet()  # those that the text still passes through
         self.tokens: list[int] = []
         self.logits: Array | None = None  # for the next token, on the device, where it is sampled: [V]
@@ -131,7 +134,7 @@ class Sequence:
         """One batch. If it fails, it has not happened. `rows` is given the logits after each token, on the host."""
         with self.whole_or_not_at_all(len(ids)):
             self.cache.begin_batch(ids)
-            hidden, last = self._decode() if len(ids) == 1 else _forward(self.model, self.cache)
+            hidden, last = self._decode[self.cache.streams]() if len(ids) == 1 else _forward(self.model, self.cache)
             logits = last.copy()  # a graph writes the same place next time
             if rows is not None:
                 rows += [*self._logits_of(hidden[:-1]), self.device.download(logits)]
@@ -187,7 +190,7 @@ class Sequence:
 
     def state(self) -> Tensors:
         """All that a snapshot needs. The chunks are fetched as they are written, so write it at once."""
-        buffers = {name: self.device.download(buffer) for name, buffer in self.cache.fixed_buffers().items()}
+        buffers = self.cache.saved_buffers()
         logits = np.empty(0, np.float32) if self.logits is None else self.device.download(self.logits)
         return {"tokens": np.array(self.tokens, np.int32), "logits": logits, **buffers, **pager_state(self.pager)}
 

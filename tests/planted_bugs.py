@@ -173,7 +173,7 @@ BUGS = {
         "paging.wide_batch:WideBatch.begin", "if pager.settings.exact:", "if False:", EXACT, NOT_CLOSE
     ),
     "draft-stays-in-the-pool": Bug(
-        "cache.model_cache:ModelCache.resident_only", "self.streamer.paused = False", "pass", EXACT, NOT_CLOSE
+        "cache.model_cache:ModelCache.resident_only", "self._paused = False", "pass", EXACT, NOT_CLOSE
     ),
     "piece-not-awaited": Bug(
         "paging.streaming:Streamer._stream",

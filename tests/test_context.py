@@ -14,7 +14,7 @@ import refimpl
 from refimpl import Context, KVFlashError, Policy
 from refimpl.paging import host_store, staging
 
-SMALL = {"pool": 24, "chunk": 4, "sinks": 1, "tail": 2, "tau": 5, "max_ctx": 256, "batch": 1}
+SMALL = {"pool": 24, "chunk": 4, "sinks": 1, "tail": 2, "tau": 5, "max_ctx": 256, "batch": 1, "exact": False}
 
 
 @pytest.mark.parametrize(

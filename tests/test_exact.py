@@ -38,7 +38,7 @@ GUESSING = ["nobody", "the pool", "a model", "a model's trees"]
 
 def guessers(model, guessing):
     if guessing in GUESSING[:2]:
-        return {"proposer": False if guessing == "nobody" else None, "gate": None}
+        return {"proposer": guessing == "the pool" and load_proposer("pool", model), "gate": None}
     return {"proposer": load_proposer(model, model), "gate": None, "tree": 4 if "trees" in guessing else None}
 
 

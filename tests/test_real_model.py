@@ -21,7 +21,7 @@ def test_the_demo(capsys):
 def test_a_fact_that_was_on_the_host_is_recalled_after_loading(tmp_path):
     model, (fact,), paragraphs = load_model(SMOLLM), draw_facts(random.Random(1)), story()[:16]
     ids = fact.prompt(model.tokenizer, "\n\n".join([*paragraphs[:3], fact.sentence, *paragraphs[3:]]))
-    context = Context(model, 512)
+    context = Context(model, 512, "scan")
     context.feed(ids[:-40])
     resident = [ids[64 * chunk : 64 * chunk + 64] for chunk in context.resident_chunks()]
     assert not any(fact.found_in(model.tokenizer.decode(chunk)) for chunk in resident)
@@ -35,7 +35,7 @@ def test_a_fact_that_was_on_the_host_is_recalled_after_loading(tmp_path):
 def test_prompt_lookup_speeds_through_a_copy_with_the_same_tokens():
     model, paragraphs = load_model(SMOLLM), story()
     ids = model.tokenizer.encode("\n\n".join([*paragraphs[:8], paragraphs[6], paragraphs[7][:40]]))
-    plain, fast = Context(model, 512), Context(model, 512, proposer=load_proposer("ngram", model), gate=None)
+    plain, fast = Context(model, 512, "scan"), Context(model, 512, "scan", proposer=load_proposer("ngram", model), gate=None)
     for context in (plain, fast):
         context.feed(ids, lookahead=True)
     assert list(fast.generate(70)) == list(plain.generate(70))

@@ -97,7 +97,8 @@ def _race(model: Model, args: argparse.Namespace, task: str, cache: PrefixCache)
     }[task]
     ids = model.tokenizer.encode_chat([user_turn(document, question)])
     speculating = {"proposer": load_proposer(args.speculate, model), "tree": args.tree}
-    settings = {"kv": args.kv, "max_ctx": min(model.max_ctx, 2 * (len(model.tokenizer.encode(document)) + 512))}
+    max_ctx = min(model.max_ctx, 2 * (len(model.tokenizer.encode(document)) + 512))
+    settings = {"policy": "scan", "kv": args.kv, "max_ctx": max_ctx}
     contexts = {
         "plain": Context(model, args.pool, **settings),
         "gate on": Context(model, args.pool, **settings, **speculating),

@@ -1,16 +1,20 @@
 """What a cache costs, from its layout and settings alone."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from refimpl.cache.model_cache import paged_layers
 from refimpl.cache.recent import recent_rows
 from refimpl.cache.recurrent import state_size
 from refimpl.cache.ring import ring_blocks, ring_format
 from refimpl.cache_spec import LayerMemory, Recurrent, Sliding
+from refimpl.paging.page_table import smallest_pool
 from refimpl.paging.settings import Settings
 from refimpl.paging.staging import batch_chunks
 from refimpl.paging.streaming import piece_chunks
+
+WORK_RESERVE = 1 << 30  # bytes of a GPU's memory that a cache leaves for activations, CUDA graphs and cuBLAS
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,27 @@ def footprint(layout: Sequence[LayerMemory], settings: Settings) -> Footprint:
         spare=2 * settings.spare * chunk_keys,
         streaming=2 * piece * 2 * chunk_keys // len(layers),
     )
+
+
+def cache_bytes(layout: Sequence[LayerMemory], settings: Settings) -> int:
+    cost = footprint(layout, settings)
+    return settings.blocks * settings.chunk * cost.per_token + cost.fixed
+
+
+def largest_pool(layouts: Sequence[Sequence[LayerMemory]], settings: Settings, room: int) -> int | None:
+    """The most slots that models of these layouts can each have in `room` bytes; None if full caches fit.
+
+    If not even the smallest pool fits, it is the answer all the same, and allocating it will say so.
+    """
+
+    def too_large(pool: int | None) -> bool:
+        return sum(cache_bytes(layout, replace(settings, pool=pool)) for layout in layouts) > room
+
+    smallest = smallest_pool(settings.sinks, settings.tail) * settings.chunk
+    if not too_large(None) or smallest >= settings.max_ctx:
+        return None
+    pools = range(smallest, settings.max_ctx, settings.chunk)
+    return pools[max(bisect_left(pools, True, key=too_large) - 1, 0)]
 
 
 def _ring_bytes(memory: Sliding, settings: Settings) -> int:

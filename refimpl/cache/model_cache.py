@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from refimpl.cache.recent import NO_TAPS, Recent, Taps, recent_rows
+from refimpl.cache.recent import NO_TAPS, Recent, Taps, recent_rows, stale_rows
 from refimpl.cache.recurrent import RecurrentState
 from refimpl.cache.ring import Ring
 from refimpl.cache_spec import LayerMemory, Paged, Recurrent, Shared, Sliding
@@ -90,6 +90,7 @@ class ModelCache:
                 self.layers[layer] = self.layers[shared.source]._replace(noted_as=None)
 
         self.streamer: Streamer | None = None
+        self._paused = False  # while the pool drafts
         self._streamed: list[int] = []  # the layers that read paged rows, their own or another's
         if settings.exact and settings.pool:
             self._streamed = sorted(layer for layer, rows in self.layers.items() if rows.window is None)
@@ -142,25 +143,40 @@ class ModelCache:
         buffers |= {f"ring.{index}": ring.pool.memory for index, ring in enumerate(self.rings)}
         return buffers | ({"features": self.features.buffer} if self.taps.layers else {})
 
+    def saved_buffers(self) -> dict[str, np.ndarray]:
+        """Copies on the host, with zeros in the rows that no later token reads. Those may hold text that is gone."""
+        copies = {name: self.device.download(buffer) for name, buffer in self.fixed_buffers().items()}
+        length = self.pager.table.length
+        for name, recent in {"queries": self.pager.settings.recent, "features": self.taps.positions}.items():
+            if name in copies:
+                copies[name][:, stale_rows(copies[name].shape[1], length, recent)] = 0
+        for index, ring in enumerate(self.rings):
+            ring.pool.blank(copies[f"ring.{index}"], stale_rows(ring.blocks * ring.chunk, length, ring.window))
+        return copies
+
+    @property
+    def streams(self) -> bool:
+        """Whether a pass must now read chunks from the host. Until one leaves, exact mode is the full cache."""
+        return self.streamer is not None and not self._paused and not self.pager.table.all_resident
+
     def note_queries(self, layer: int, q: Array) -> None:
         if (number := self.layers[layer].noted_as) is not None:
             self.queries.write(number, q, self._query_slots)
 
     def attend_absent(self, layer: int, q: Array, positions: Array) -> Attended | None:
         """In exact mode, a full-attention layer's attention to the chunks on the host."""
-        if self.streamer is None or layer not in self._streamed:
+        if not (self.streamer and self.streams and layer in self._streamed):
             return None
         return self.streamer.attend(self._streamed.index(layer), q, positions)
 
     @contextmanager
     def resident_only(self) -> Iterator[None]:
         """Inside the block, exact mode is off."""
-        assert self.streamer
         try:
-            self.streamer.paused = True
+            self._paused = True
             yield
         finally:
-            self.streamer.paused = False
+            self._paused = False
 
     # What a forward pass calls.
 

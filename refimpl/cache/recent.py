@@ -32,6 +32,11 @@ def recent_rows(wanted: int, settings: Settings) -> int:
     return wanted + max(settings.chunk, settings.recent)
 
 
+def stale_rows(size: int, length: int, wanted: int) -> np.ndarray:
+    """bool [size]: the rows of a ring buffer that hold none of a text's last `wanted` positions."""
+    return ~np.isin(np.arange(size), np.arange(max(length - wanted, 0), length) % size)
+
+
 class Recent:
     """A float32 ring for each of several layers: position `p` is in row `p % size`.
 

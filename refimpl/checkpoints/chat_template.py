@@ -1,7 +1,10 @@
 """Rendering a checkpoint's chat template as transformers does. A template is untrusted, so it runs in a sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -15,6 +18,38 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from refimpl.support.errors import KVFlashError
 
 Messages = Sequence[Mapping[str, Any]]  # each has a "role", and whatever else the template reads, such as "content"
+_deadline: ContextVar[float | None] = ContextVar("deadline", default=None)  # in this thread's CPU time
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Inside, a template fails once this thread has worked for so long. Some are quadratic in their messages."""
+    token = _deadline.set(time.thread_time() + seconds)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, which looks at the deadline whenever a template looks something up."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _check_deadline()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _check_deadline()
+        return super().getitem(obj, argument)
+
+    def is_safe_callable(self, obj: Any) -> bool:
+        _check_deadline()
+        return super().is_safe_callable(obj)
+
+
+def _check_deadline() -> None:
+    if (deadline := _deadline.get()) is not None and time.thread_time() > deadline:
+        raise TimeoutError("it takes too long on this request; send fewer messages or tools")
 
 
 class _GenerationBlocks(Extension):
@@ -37,9 +72,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 @lru_cache(maxsize=16)
 def _compiled(template: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks])
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)

@@ -8,6 +8,13 @@ from refimpl.support.errors import KVFlashError, whole_number
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"  # the values of `layer_types`
 MOST_LAYERS = 4096
+SAMPLING_RANGES: dict[str, tuple[tuple[type, ...], Any, Any]] = {  # the types, the least and the most
+    "do_sample": ((bool,), False, True),
+    "temperature": ((int, float), 0, 100),
+    "top_k": ((int,), 1, 2**31),
+    "top_p": ((int, float), 1e-6, 1),
+    "repetition_penalty": ((int, float), 1e-3, 1e3),
+}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -33,10 +40,12 @@ def listed_ids(value: Any, where: str) -> list[int]:
 
 
 def generation_settings(values: dict[str, Any]) -> dict[str, Any]:
-    """Those that kvflash has a use for. They are advice, so one of the wrong type is left out. Stops are a list."""
-    numbers = {"temperature": (int, float), "top_k": (int,), "top_p": (int, float), "repetition_penalty": (int, float)}
-    kinds = {"do_sample": (bool,), **numbers}
-    settings = {key: values[key] for key, types in kinds.items() if type(values.get(key)) in types}
+    """Those that kvflash has a use for. They are advice, so an impossible one is left out. Stops are a list."""
+    settings = {
+        key: value
+        for key, (types, least, most) in SAMPLING_RANGES.items()
+        if type(value := values.get(key)) in types and least <= value <= most
+    }
     stops = values.get("stop_strings")
     stops = [stop for stop in (stops if isinstance(stops, list) else [stops]) if isinstance(stop, str) and stop]
     return settings | ({"stop_strings": stops} if stops else {})

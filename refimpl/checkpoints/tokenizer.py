@@ -1,19 +1,20 @@
-"""Text to token ids and back, keeping what a user wrote apart from the model's control tokens."""
+"""Text to token ids and back, keeping what a user wrote apart from the model's markers."""
 
 import itertools
 import re
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
+from tokenizers import AddedToken
 
 from refimpl.checkpoints.chat_template import Messages, checked_messages, render_chat
+from refimpl.checkpoints.markers import TAG, Spellings, marker_tokens, tag_offsets, tagged_at, untagged
 from refimpl.support.errors import KVFlashError, token_ids
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
-FIRST_MARKER = 0x20000  # rare ideographs, which a template's `trim`, `lower` or `string` leaves alone
 REMEMBERED_CHARACTERS = 1 << 23  # of chat turns whose ids are kept
 SLICE, TOKENS_PER_CUT = 1 << 15, 32  # a long text is counted in slices; cutting it adds far fewer tokens than this
 
@@ -22,6 +23,15 @@ def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
     """How many tokens two texts have in common at their start."""
     differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differing, min(len(one), len(other)))
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    spans: list[tuple[int, int]]  # the range of characters that each id stands for
+
+    def extend(self, more: "Encoded") -> None:
+        self.ids.extend(more.ids)
+        self.spans.extend(more.spans)
 
 
 class Tokenizer:
@@ -42,8 +52,9 @@ class Tokenizer:
         parsing.no_padding()
         self._added = parsing.get_added_tokens_decoder()
         self._special = {id_: token.content for id_, token in self._added.items() if token.special}
+        self.markers = marker_tokens(self._added)  # their spellings, by id
         self._required_bos = [] if bos is None else [bos]
-        self._turns: dict[tuple[str, str], array[int]] = {}
+        self._turns: dict[str, array[int]] = {}
         self._remembered = 0
 
     @property
@@ -55,20 +66,19 @@ class Tokenizer:
         return self._parsing.token_to_id(spelling)
 
     def encode(self, text: str) -> list[int]:
-        """Plain text. Nothing is added, and the spelling of a special token stays text."""
-        return self._literal.encode(_checked(text), add_special_tokens=False).ids
+        """Plain text. Nothing is added, and the spelling of a marker stays text."""
+        return self._encode_plain(_checked(text)).ids
 
     def encode_raw(self, text: str) -> list[int]:
-        """A whole prompt, special tokens as spelled, starting with the model's BOS (if it has one) exactly once."""
+        """A whole prompt, markers as spelled, starting with the model's BOS (if it has one) exactly once."""
         ids = self._parsing.encode(_checked(text), add_special_tokens=False).ids
-        probe = self._parsing.encode("a")
-        added = [id_ for id_, mask in zip(probe.ids[:1], probe.special_tokens_mask, strict=False) if mask]
-        return _starting_with(self._required_bos or added, ids)
+        return _starting_with(self._bos, ids)
 
-    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """What `encode_raw` gives, and the range of characters that each id stands for. An added BOS has none."""
-        ids, spans = self.encode_raw(text), self._parsing.encode(text, add_special_tokens=False).offsets
-        return ids, [(0, 0)] * (len(ids) - len(spans)) + spans
+    def encode_with_spans(self, tagged: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """A whole prompt's ids, and the characters of its untagged text that each stands for. An added BOS has none."""
+        own, spans = self._encode_tagged(tagged)
+        ids = _starting_with(self._bos, own)
+        return ids, [(0, 0)] * (len(ids) - len(own)) + spans
 
     @cached_property
     def fingerprint(self) -> int:
@@ -76,30 +86,39 @@ class Tokenizer:
         return hash(frozenset(self._parsing.get_vocab().items()))
 
     def render_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
+        return untagged(self.render_tagged(messages, add_generation_prompt, **variables))
+
+    def render_tagged(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
+        """A conversation in the model's template, as a tagged text. Only the template can produce a marker.
+
+        The exception is a message with "marker_offsets": the places in its content where the model itself wrote one.
+        """
         with_tools = self.tool_template and variables.get("tools") is not None
         template = self.tool_template if with_tools else self.chat_template
         if template is None:
             raise KVFlashError("this model has no chat template; give it raw text (--raw)")
-        variables = self.named_tokens | variables | {"add_generation_prompt": add_generation_prompt}
-        return render_chat(template, messages, **variables)
+        messages = checked_messages(messages)
+        for text in strings_in([messages, variables]):
+            _checked(text)
+        for message in messages:
+            if offsets := message.pop("marker_offsets", None):
+                message["content"] = tagged_at(message["content"], offsets)
+        named = {
+            name: self.tag(token) if isinstance(token, str) else token for name, token in self.named_tokens.items()
+        }
+        variables = named | variables | {"add_generation_prompt": add_generation_prompt}
+        return self._spellings.settle_roles(render_chat(self._spellings.tag_template(template), messages, **variables))
 
     def encode_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> list[int]:
-        """A conversation in the model's template. Only the template can produce a special token.
+        return self.encode_tagged(self.render_tagged(messages, add_generation_prompt, **variables))
 
-        The exception is those that a message lists as its "control_tokens": ones that the model itself wrote.
-        """
-        messages, strings = checked_messages(messages), [self.chat_template or "", self.tool_template or ""]
-        _map_strings([messages, variables], lambda text, key: strings.append(_checked(text)))
-        everything = "".join(strings)
-        marker = next(char for char in map(chr, itertools.count(FIRST_MARKER)) if char not in everything)
-        messages = [self._break_spellings(each, marker, each.get("control_tokens", ())) for each in messages]
-        text = self.render_chat(messages, add_generation_prompt, **self._break_spellings(variables, marker))
-
-        # No token spans the start of a special one, so the text can be encoded, and remembered, in stretches.
-        cuts = [match.start() for match in self._spellings.finditer(text) if match[0] in self._clean_cuts]
+    def encode_tagged(self, tagged: str) -> list[int]:
+        """No token spans the start of a marker, so the text can be encoded, and remembered, in stretches."""
+        tags = re.finditer(TAG, tagged)
+        cuts = [tag.start() for tag in tags if self._spellings.at(tagged, tag.end()) in self._clean_cuts]
         ids: list[int] = []
-        for start, stop in itertools.pairwise([0, *cuts, len(text)]):
-            ids += self._stretch_ids(text[start:stop], marker)
+        for start, stop in itertools.pairwise([0, *cuts, len(tagged)]):
+            ids += self._stretch_ids(tagged[start:stop])
         return _starting_with(self._required_bos, ids)
 
     def check_length(self, text: str, max_ctx: int) -> None:
@@ -122,6 +141,30 @@ class Tokenizer:
         """With `special`, special tokens are spelled out rather than dropped."""
         return self._parsing.decode(token_ids(ids, 2**31), skip_special_tokens=not special)
 
+    def tag(self, trusted: str) -> str:
+        """A text of our own as a tagged text, in which every marker that it spells is a real one."""
+        return self._spellings.tag(trusted)
+
+    def decode_tagged(self, ids: Sequence[int]) -> str:
+        return "".join(self.stream_tagged(ids))
+
+    def stream_tagged(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """As `stream` with `special`, and with a tag before each marker token."""
+        latest: list[int] = []
+
+        def noting() -> Iterator[int]:
+            for id_ in ids:
+                latest[:] = [id_]
+                yield id_
+
+        for piece in self.stream(noting(), after, special=True):
+            spelling = self.markers.get(latest[0])
+            yield tagged_at(piece, [piece.rindex(spelling)]) if spelling and spelling in piece else piece
+
+    def is_spelled(self, id_: int) -> bool:
+        """False for the ids with which a model pads its vocabulary."""
+        return self._parsing.id_to_token(id_) is not None
+
     def special_among(self, ids: Iterable[int]) -> list[int]:
         return sorted(self._special.keys() & set(ids))
 
@@ -132,7 +175,7 @@ class Tokenizer:
         """
 
         def shown(id_: int) -> bool:
-            return (special or id_ not in self._special) and self._parsing.id_to_token(id_) is not None
+            return (special or id_ not in self._special) and self.is_spelled(id_)
 
         # A token's leading space can depend on what precedes it, so the last whole character is decoded along.
         last = list(itertools.islice(filter(shown, reversed(after)), 4))[::-1]
@@ -157,80 +200,84 @@ class Tokenizer:
         return max(map(len, self._parsing.get_vocab()))
 
     @cached_property
-    def _spellings(self) -> re.Pattern[str]:
-        longest_first = sorted(self._special.values(), key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+    def _bos(self) -> list[int]:
+        """What a whole prompt starts with."""
+        probe = self._parsing.encode("a")
+        added = [id_ for id_, mask in zip(probe.ids[:1], probe.special_tokens_mask, strict=False) if mask]
+        return self._required_bos or added
+
+    @cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings(self.markers.values())
 
     @cached_property
     def _clean_cuts(self) -> set[str]:
-        """The special tokens that are read alike whatever precedes them."""
-        tokens = (self._added[id_] for id_ in self._special)
+        """The markers that are read alike whatever precedes them."""
+        tokens = (self._added[id_] for id_ in self.markers)
         return {token.content for token in tokens if not (token.lstrip or token.single_word or token.normalized)}
 
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
+        """A tokenizer that looks for no marker. It is given them all the same, so that later tokens keep their ids."""
         literal = tokenizers.Tokenizer(self._parsing.model)  # shared, as a copy of a large one takes seconds
         literal.normalizer, literal.pre_tokenizer = self._parsing.normalizer, self._parsing.pre_tokenizer
-        literal.add_tokens([self._added[id_] for id_ in sorted(self._added)])
+        as_special = {id_: AddedToken(text, special=True, normalized=False) for id_, text in self.markers.items()}
+        literal.add_tokens([token for _, token in sorted((self._added | as_special).items())])
         literal.encode_special_tokens = True
         return literal
 
-    def _break_spellings(self, value: Any, marker: str, meant: Sequence[int] = ()) -> Any:
-        """With `marker` after the first character of every special token that a string spells, but those `meant`."""
-
-        def broken(text: str, key: object) -> str:
-            starts, at = set(), 0
-            while match := self._spellings.search(text, at):
-                if self.id_of(match[0]) not in meant:
-                    starts.add(match.start())
-                at = match.start() + 1
-            if key == "text":  # a part of a message, and the next may finish a spelling that it begins
-                end = len(text.rstrip())
-                begun = ((name, text.rfind(name[0], max(end - len(name), 0), end)) for name in self._special.values())
-                starts |= {start for name, start in begun if start >= 0 and name.startswith(text[start:end])}
-            cuts = [0, *(start + 1 for start in sorted(starts)), len(text)]
-            return marker.join(text[start:stop] for start, stop in itertools.pairwise(cuts))
-
-        return _map_strings(value, broken)
-
-    def _stretch_ids(self, text: str, marker: str) -> Sequence[int]:
-        if (ids := self._turns.get((text, marker))) is None:
+    def _stretch_ids(self, tagged: str) -> Sequence[int]:
+        if (ids := self._turns.get(tagged)) is None:
             if self._remembered > REMEMBERED_CHARACTERS:
                 self._turns, self._remembered = {}, 0
-            ids = self._turns[text, marker] = array("I", self._encode_marked(text, marker))
-            self._remembered += len(text) + 256  # an entry takes room of its own
+            ids = self._turns[tagged] = array("I", self._encode_tagged(tagged).ids)
+            self._remembered += len(tagged) + 256  # an entry takes room of its own
         return ids
 
-    def _encode_marked(self, text: str, marker: str) -> list[int]:
-        """Between special tokens, whatever holds a marker is encoded again without it, as plain text."""
+    def _encode_tagged(self, tagged: str) -> Encoded:
+        """The library finds every marker that is spelled. Where one has no tag, that part is encoded again as text."""
+        text, real = untagged(tagged), set(tag_offsets(tagged))
         encoding = self._parsing.encode(text, add_special_tokens=False)
-        if marker not in text:
-            return encoding.ids
+        result, part, done = Encoded([], []), Encoded([], []), 0
 
-        def plain(stretch: str, stretch_ids: list[int]) -> list[int]:
-            return self.encode(stretch.replace(marker, "")) if marker in stretch else stretch_ids
+        def end_part(stop: int) -> None:
+            forged = not self.markers.keys().isdisjoint(part.ids)
+            result.extend(self._encode_plain(text[done:stop], done) if forged else part)
 
-        ids: list[int] = []
-        pending: list[int] = []
-        done = 0
         for id_, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
-            if id_ in self._special and marker not in text[start:stop]:  # the marker itself may be read as <unk>
-                ids += [*plain(text[done:start], pending), id_]
-                pending, done = [], stop
+            if id_ in self.markers and text.find(self.markers[id_], start, stop) in real:
+                end_part(start)
+                result.extend(Encoded([id_], [(start, stop)]))
+                part, done = Encoded([], []), stop
             else:
-                pending.append(id_)
-        return ids + plain(text[done:], pending)
+                part.ids.append(id_)
+                part.spans.append((start, stop))
+        end_part(len(text))
+        return result
+
+    def _encode_plain(self, text: str, offset: int = 0) -> Encoded:
+        """A vocabulary's merges may build a marker out of its letters, so that is cut in two. <unk> has no letters."""
+        encoding, result = self._literal.encode(text, add_special_tokens=False), Encoded([], [])
+        unknown = getattr(self._parsing.model, "unk_token", None)
+        for id_, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
+            if self.markers.get(id_, unknown) != unknown and stop - start > 1:
+                result.extend(self._encode_plain(text[start], offset + start))
+                result.extend(self._encode_plain(text[start + 1 : stop], offset + start + 1))
+            else:
+                result.ids.append(id_)
+                result.spans.append((offset + start, offset + stop))
+        return result
 
 
-def _map_strings(value: Any, change: Callable[[Any, object], Any], key: object = None) -> Any:
-    """A copy of nested lists and mappings, with `change(string, its key)` in place of every string."""
-    if isinstance(value, str | bytes):
-        return change(value, key)
-    if isinstance(value, Mapping):
-        return {_map_strings(name, change): _map_strings(item, change, name) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
-    return value
+def strings_in(value: Any) -> Iterator[Any]:
+    """Every string of nested lists and mappings, their keys included."""
+    waiting, seen = [value], set()
+    while waiting:
+        if isinstance(item := waiting.pop(), str | bytes):
+            yield item
+        elif isinstance(item, Mapping | list | tuple) and id(item) not in seen:
+            seen.add(id(item))
+            waiting += [*item, *item.values()] if isinstance(item, Mapping) else item
 
 
 def _starting_with(prefix: list[int], ids: list[int]) -> list[int]:

@@ -5,40 +5,39 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from refimpl.decoding.sampling import Penalties, Sampler
 from refimpl.models.model import Model
 from refimpl.serving.reply import Reasoning, Reply
+from refimpl.serving.sampling_defaults import advised, sampling_for
 from refimpl.support.display import note
 from refimpl.support.errors import KVFlashError
 from refimpl.support.text_files import checked_text
 
-SAMPLING_FLAGS = {"top_k": None, "top_p": 1.0, "seed": None}  # and their defaults
+SAMPLING_FLAGS = ["max_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed"]
 
 
-def sampling(args: argparse.Namespace) -> dict[str, Any]:
-    """Checked arguments for `Context.generate`, with the seed settled so that it can be reported."""
-    sampler, _ = Sampler(args.temperature, args.top_k, args.top_p, args.seed), Penalties(args.repetition_penalty)
+def sampling(args: argparse.Namespace, generation: dict[str, Any]) -> dict[str, Any]:
+    """Arguments for `Context.generate`: the flags, over the checkpoint's `generation` settings."""
     if not all(checked_text(stop, "--stop") for stop in args.stop):
         raise KVFlashError("--stop needs some text")
-    return {"max_tokens": args.max_tokens, "repetition_penalty": args.repetition_penalty, **vars(sampler)}
+    return sampling_for({name: getattr(args, name) for name in SAMPLING_FLAGS}, generation)
 
 
 def sampling_notes(args: argparse.Namespace, model: Model) -> list[str]:
-    """What the flags or the checkpoint ask for in vain."""
-    notes, wishes = [], model.generation
-    if args.temperature == 0:
-        if idle := [name for name, default in SAMPLING_FLAGS.items() if getattr(args, name) != default]:
-            notes.append(f"with no --temperature the likeliest token is taken, so {_flags(idle)} will have no effect")
-        if wishes.get("do_sample"):
-            asked = {"temperature": 1.0} | {n: wishes[n] for n in ("temperature", "top_k", "top_p") if wishes.get(n)}
-            flags = " ".join(f"{_flags([name])} {value:g}" for name, value in asked.items())
-            notes.append(f"this run is greedy, and the checkpoint asks for sampling: {flags}")
-    if args.repetition_penalty == 1 != (penalty := wishes.get("repetition_penalty") or 1):
-        notes.append(f"the checkpoint asks for --repetition-penalty {penalty:g}, which this run leaves out")
+    """What was taken from the checkpoint, and what the flags ask for in vain."""
+    given = {name: getattr(args, name) for name in SAMPLING_FLAGS if getattr(args, name) is not None}
+    notes = [] if args.temperature == 0 else advice_notes(model.generation, given)
+    idle = [name for name in ("top_k", "top_p", "seed") if name in given]
+    if idle and sampling_for(given, model.generation)["temperature"] == 0:
+        notes.append(f"with no --temperature the likeliest token is taken, so {_flags(idle)} will have no effect")
     return notes
 
 
-def _flags(names: list[str]) -> str:
+def advice_notes(generation: dict[str, Any], overridden: Iterable[str] = ()) -> list[str]:
+    taken = [f"{name} {value:g}" for name, value in advised(generation).items() if name not in overridden]
+    return [f"sampling as the checkpoint asks: {', '.join(taken)}; a temperature of 0 is greedy"] if taken else []
+
+
+def _flags(names: Iterable[str]) -> str:
     return " and ".join(f"--{name.replace('_', '-')}" for name in names)
 
 

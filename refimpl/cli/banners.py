@@ -4,20 +4,24 @@ from refimpl.cache.footprint import footprint
 from refimpl.context import Context, Stats
 from refimpl.support.memory import format_bytes
 
+EXACT = "the answer is the full cache's: chunks beyond the pool are streamed from the host"
+APPROXIMATE = "this trades answers for speed: chunks beyond the pool are out of sight, so an answer can be wrong"
+
 
 def banner(context: Context, *notes: str) -> list[str]:
     model, settings = context.model, context.settings
     per_token = footprint(model.layout, settings).per_token
     size, full = format_bytes(context.stats.pool_bytes), format_bytes(per_token * settings.max_ctx)
     if settings.pool is None:
-        pool = f"pool full: {settings.max_ctx:,} slots, {size}"
+        pool, trade = f"pool full: {settings.max_ctx:,} slots, {size}", []
     else:
         pool = f"pool {settings.pool:,} slots, {size} (a full cache of {settings.max_ctx:,} is {full})"
-        pool += ", exact" * settings.exact
+        pool += ", exact" if settings.exact else f"; policy {context.policy_name}"
+        trade = [EXACT if settings.exact else APPROXIMATE]
     return [
         f"{model.name} on {model.device.description}",
-        f"  {pool}; policy {context.policy_name}; kv {settings.kv}, {per_token:,} bytes per token",
-        *(f"  {line}" for line in notes),
+        f"  {pool}; kv {settings.kv}, {per_token:,} bytes per token",
+        *(f"  {line}" for line in (*trade, *notes)),
     ]
 
 

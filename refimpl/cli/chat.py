@@ -5,6 +5,8 @@ import contextlib
 import sys
 import textwrap
 from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
 
 from refimpl.cli.answering import note_if_cut_off, print_pieces, sampling, sampling_notes
 from refimpl.cli.arguments import position_range
@@ -80,7 +82,7 @@ def _settled_by_a_snapshot(args: argparse.Namespace) -> str:
         "gate",
         "exact",
     )
-    names += "cache_type_k", "cache_type_v", "ddtree"
+    names += "cache_type_k", "cache_type_v", "ddtree", "kvflash"
     return ", ".join(f"--{name.replace('_', '-')}" for name in names if getattr(args, name) != getattr(defaults, name))
 
 
@@ -111,8 +113,9 @@ class Chat:
     """A conversation, and the commands that can be typed into it."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        self.sampling, self.engine, self._stops = sampling(args), start_engine(args), args.stop
-        engine = self.engine
+        sampling(args, {})  # a bad flag is refused before anything loads
+        self.engine = engine = start_engine(args)
+        self._args = args
         if args.load:
             self.load(args.load)
             for line in (*engine.notes, *sampling_notes(args, engine.model)):
@@ -128,6 +131,10 @@ class Chat:
             with progress_bar("reading", len(self.conversation.next_opening())) as progress:
                 reading = self.conversation.prepare(progress)
             note(f"{args.file}: {_describe(reading)}")
+
+    @cached_property
+    def sampling(self) -> dict[str, Any]:
+        return sampling(self._args, self.engine.model.generation)
 
     def handle(self, line: str) -> None:
         checked_text(line, "that line")
@@ -155,7 +162,7 @@ class Chat:
         conversation = self.conversation
         with progress_bar("reading", len(conversation.prompt_for(question))) as progress:
             reading = conversation.ask(question, progress)
-        with contextlib.closing(conversation.answer(self.engine.stops(self._stops), **self.sampling)) as pieces:
+        with contextlib.closing(conversation.answer(self.engine.stops(self._args.stop), **self.sampling)) as pieces:
             print_pieces(pieces)
         note_if_cut_off(conversation.reply, conversation.context.settings.max_ctx)
         note(f"({_describe(reading)}; wrote {len(conversation.reply.tokens):,}{out_of_sight(conversation.context)})")

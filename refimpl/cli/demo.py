@@ -1,4 +1,4 @@
-"""Hide a fact in a long story, and ask for it with the full cache and with a small pool."""
+"""Hide a fact in a story, and ask for it with the full cache, and from a small pool with and without a policy."""
 
 import argparse
 import random
@@ -19,7 +19,12 @@ from refimpl.support.memory import format_bytes
 
 POOL = 768
 ANSWER_TOKENS = 16
-ARMS = {"full cache": (None, "lru"), f"pool {POOL}, lru": (POOL, "lru"), f"pool {POOL}, scan": (POOL, "scan")}
+ARMS = {
+    "full cache": (None, None),
+    f"pool {POOL}, exact (the default)": (POOL, None),
+    f"pool {POOL}, policy lru": (POOL, "lru"),
+    f"pool {POOL}, policy scan": (POOL, "scan"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,6 +53,8 @@ def run(args: argparse.Namespace) -> None:
     print("Each mark is a 64-token chunk:  # resident  . on the host  F the fact, resident  f the fact, on the host")
     rehearse(model, settings_for(model, POOL, None, None), len(ids))
     for label, (pool, policy) in ARMS.items():
+        if policy == "lru":
+            print("\nA policy reads the pool alone. That is quicker, and what it leaves on the host is out of sight.")
         _ask(Context(model, pool, policy, max_ctx=len(ids) + ANSWER_TOKENS), tokenizer, label, ids, fact, answer_at)
 
 

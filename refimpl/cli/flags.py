@@ -7,10 +7,12 @@ from refimpl.cli import original
 from refimpl.cli.arguments import memory_size, natural, pool_request, position_range, positive
 from refimpl.cli.original import from_environment
 from refimpl.decoding.proposers.dflash import CONTEXT_CAP
+from refimpl.decoding.proposers.load import NAMED
 from refimpl.planning.pool_size import MAX_AUTO_POOL
 from refimpl.policies.compression import checked_ratio
 from refimpl.serving.engine import Engine, EngineOptions
 from refimpl.serving.prefix_cache import DEFAULT_CAP
+from refimpl.serving.sampling_defaults import MAX_TOKENS
 from refimpl.support.errors import KVFlashError
 from refimpl.support.text_files import checked_text
 
@@ -31,15 +33,17 @@ def add_pool_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, a Hugging Face id, a .gguf file or owner/repo:QUANT")
     add_device_argument(parser)
     add = parser.add_argument_group("the pool").add_argument
-    pool = from_environment("DFLASH_KVFLASH", pool_request, "auto")
-    add("--pool", "--kvflash", **pool, help="slots, auto or full (default: auto)")
-    max_pool = from_environment("DFLASH_KVFLASH_MAX_POOL", positive, MAX_AUTO_POOL)
-    add("--max-pool", **max_pool, help="the most that auto takes (default: %(default)s)")
-    policy = from_environment("DFLASH_KVFLASH_POLICY", str)
-    add("--policy", "--kvflash-policy", **policy, help="lru, qk, drafter, scan or file.py:Class (default: scan)")
+    add("--pool", type=pool_request, help="slots, full, or auto: the full cache if it fits (default: auto)")
+    original_pool = from_environment("DFLASH_KVFLASH", pool_request)
+    add("--kvflash", **original_pool, metavar="POOL", help="the original's: this pool, and a policy that evicts")
+    max_pool = from_environment("DFLASH_KVFLASH_MAX_POOL", positive)
+    add("--max-pool", **max_pool, help=f"the most that auto takes (default: no limit; {MAX_AUTO_POOL} under a policy)")
+    policy_help = "trade answers for speed: lru, qk, drafter, scan or file.py:Class (default: none, so exact)"
+    add("--policy", "--kvflash-policy", **from_environment("DFLASH_KVFLASH_POLICY", str), help=policy_help)
     drafter_help = "a small model, or auto to look beside MODEL; makes drafter the default policy"
     add("--drafter", "--prefill-drafter", metavar="MODEL", help=drafter_help)
-    add("--exact", action="store_true", help="give the full cache's answer, by streaming the absent chunks")
+    exact_help = "give the full cache's answer, by streaming absent chunks (default: unless a policy is named)"
+    add("--exact", action=argparse.BooleanOptionalAction, help=exact_help)
     original.add_kv_arguments(add)
     tau = from_environment("DFLASH_KVFLASH_TAU", positive, 64)
     add("--tau", "--kvflash-tau", **tau, help="the fewest tokens between reselects (default: %(default)s)")
@@ -55,6 +59,9 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     think_help = "tell the chat template whether the model should reason first (default: as the template has it)"
     parser.add_argument("--think", action=argparse.BooleanOptionalAction, help=think_help)
 
+    pin_help = "keep the system prompt and the tools resident (default: under a named policy)"
+    parser.add_argument("--pin-system", action=argparse.BooleanOptionalAction, help=pin_help)
+
     add = parser.add_argument_group("the prefix cache").add_argument
     add("--cache-dir", "--kv-cache-dir", metavar="FOLDER", help="keep prompts' beginnings here, and read them once")
     add("--cache-size", type=memory_size, default=DEFAULT_CAP, metavar="SIZE", help="that folder's cap (default: 8GiB)")
@@ -68,11 +75,12 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save-expert-profile", metavar="FILE", help="at the end, write the counts of this run and of that profile")
 
     add = parser.add_argument_group("speculation").add_argument
-    proposers = "ngram, a smaller model of the same tokenizer, DFlash, or none"
+    proposers = "ngram, pool, a smaller model of the same tokenizer, DFlash, or none"
     add("--speculate", "--draft", metavar="PROPOSER", help=proposers)
     add("--tree", "--ddtree-budget", type=positive, metavar="BUDGET", help="verify a tree of so many guesses")
     add("--ddtree", action="store_true", help=f"the same, with a budget of {original.TREE_BUDGET} unless one is given")
-    add("--gate", choices=["ema", "entropy", "none"], default="ema", help="stops it if it does not pay (default: ema)")
+    gate_help = "stops it if it does not pay (default: auto, which is ema, or none for the pool's own drafts)"
+    add("--gate", choices=["auto", "ema", "entropy", "none"], default="auto", help=gate_help)
     cap = from_environment("DFLASH27B_DRAFT_SWA", positive, CONTEXT_CAP)
     add("--context-cap", "--draft-swa", **cap, help="positions that DFlash reads (default: %(default)s)")
 
@@ -89,16 +97,16 @@ def add_answering_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("keeping text").add_argument
     pin_help = "keep these token positions resident; may be repeated"
     add("--pin", type=position_range, action="append", default=[], metavar="START:STOP", help=pin_help)
-    add("--pin-system", action="store_true", help="keep the system prompt resident")
 
-    add = parser.add_argument_group("sampling").add_argument
-    add("--max-tokens", type=natural, default=256, help="the longest answer, with its reasoning (default: %(default)s)")
+    add = parser.add_argument_group("sampling", "By default as the checkpoint asks, and otherwise greedy.").add_argument
+    longest = "the longest answer, with its reasoning (default: %(default)s)"
+    add("--max-tokens", type=natural, default=MAX_TOKENS, help=longest)
     add("--stop", action="append", default=[], metavar="TEXT", help="end the answer before this; may be repeated")
-    add("--temperature", type=float, default=0.0, help="0 always takes the likeliest token (default: 0)")
-    add("--top-k", type=positive, help="sample from only this many of the likeliest tokens")
-    add("--top-p", type=float, default=1.0, help="sample from the fewest tokens that hold this much probability")
+    add("--temperature", type=float, help="0 always takes the likeliest token")
+    add("--top-k", type=natural, help="sample from only this many of the likeliest tokens; 0 is all")
+    add("--top-p", type=float, help="sample from the fewest tokens that hold this much probability")
     add("--seed", type=natural, help="makes sampling repeatable (default: a new one each run)")
-    add("--repetition-penalty", type=float, default=1.0, help="above 1, the text's tokens get less likely (default: 1)")
+    add("--repetition-penalty", type=float, help="above 1, the text's tokens get less likely")
 
 
 def engine_options(args: argparse.Namespace) -> tuple[EngineOptions, list[str]]:
@@ -119,7 +127,7 @@ def start_engine(args: argparse.Namespace) -> Engine:
         raise KVFlashError(f"policy {options.policy} uses no drafter; leave out --drafter, or --policy")
     if options.compress is not None:
         checked_ratio(options.compress)
-    if options.tree and options.speculate in (None, "none", "ngram"):
+    if options.tree and options.speculate in (None, "none", *NAMED):
         raise KVFlashError("--tree needs probabilities; give --speculate a smaller model or a DFlash drafter")
     engine = Engine(options)
     engine.notes += notes

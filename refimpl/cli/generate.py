@@ -5,7 +5,6 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
 
 from refimpl.checkpoints.tokenizer import shared_length
 from refimpl.cli.answering import note_if_cut_off, print_pieces, sampling, sampling_notes
@@ -33,17 +32,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, watch: Callable[[Context], object] | None = None) -> None:
     _check_flags(args)
-    options, engine = sampling(args), start_engine(args)
+    sampling(args, {})  # a bad flag is refused before anything loads
+    engine = start_engine(args)
     with engine.saving_profile():
-        _answer(args, engine, options, watch)
+        _answer(args, engine, watch)
 
 
-def _answer(
-    args: argparse.Namespace, engine: Engine, options: dict[str, Any], watch: Callable[[Context], object] | None
-) -> None:
+def _answer(args: argparse.Namespace, engine: Engine, watch: Callable[[Context], object] | None) -> None:
     document, question = _prompt(args, engine)
     given = _encode(engine, args.raw, document, question)
-    ids, shared = engine.compressed(given), []
+    ids, shared = engine.compressed(given, engine.instructions), []
     if dropped := len(given) - len(ids):
         engine.notes.append(
             f"compression dropped {dropped:,} of {len(given):,} tokens ({dropped / len(given):.0%}) for good"
@@ -53,6 +51,7 @@ def _answer(
         shared = [shared_length(ids, _encode(engine, args.raw, part, "\N{SECTION SIGN}")) for part in beginnings]
     asked: bool | int = max(len(ids) - shared[-1], 2) if shared else True
     context = engine.open_context(len(ids), watch, asked)
+    options = sampling(args, context.model.generation)
     note(*banner(context, *engine.notes, *sampling_notes(args, context.model)))
 
     with progress_bar("reading", len(ids)) as progress:
@@ -65,7 +64,7 @@ def _answer(
         print_pieces(reply)
     reading, writing = prefilled - started, time.perf_counter() - prefilled
 
-    seed = options["seed"] if args.temperature else None
+    seed = options["seed"] if options["temperature"] else None
     if args.json:
         text, reasoning = ("".join(p for p in pieces if isinstance(p, Reasoning) == kind) for kind in (False, True))
         answer = {

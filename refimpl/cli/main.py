@@ -40,6 +40,7 @@ def main(argv: list[str] | None = None) -> int:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # its retries and hints would bury our one line
     logging.basicConfig(handlers=[_LogLine()])
     logging.getLogger("kvflash").setLevel(logging.INFO)
+    logging.getLogger("bs4").setLevel(logging.ERROR)  # a file that it cannot decode gets our one line
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write what the locale's encoding cannot
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     try:

@@ -59,7 +59,9 @@ def add_compression_arguments(add: Callable[..., Any]) -> None:
 
 def in_our_words(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The parsed flags, with those that are more than another name worked out, and notes on what was looked for."""
-    given = flags | {"kv": _kv_format(flags)}
+    given = flags | {"kv": _kv_format(flags), "pool": flags["pool"] or flags["kvflash"] or "auto"}
+    if flags["exact"] is None and ((flags["kvflash"] and not flags["pool"]) or flags["drafter"]):
+        given["exact"] = False  # the original always evicts, and `--drafter auto` may yet find none
     if flags.get("ddtree"):
         given["tree"] = flags["tree"] or TREE_BUDGET
     if flags.get("spark"):

@@ -6,6 +6,7 @@ from typing import Any
 
 from refimpl.cache_spec import LayerMemory, Paged, Recurrent, Shared, Sliding
 from refimpl.cli.arguments import memory_size
+from refimpl.cli.banners import APPROXIMATE
 from refimpl.cli.flags import add_pool_arguments, engine_options
 from refimpl.models.expert_placement import MARGIN, MixtureOnGpu
 from refimpl.planning.memory_plan import MemoryPlan
@@ -164,6 +165,8 @@ def _verdict(plan: MemoryPlan) -> str:
 
 
 def _exact(plan: MemoryPlan) -> list[str]:
+    if plan.settings.pool and not plan.settings.exact:
+        return [f"no; {APPROXIMATE}"]
     if not plan.streamed_bytes:
         return []
     lines = [

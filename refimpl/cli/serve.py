@@ -6,10 +6,12 @@ import os
 import socket
 from importlib.util import find_spec
 
+from refimpl.cli.answering import advice_notes
 from refimpl.cli.arguments import memory_size, natural, positive
 from refimpl.cli.banners import banner
 from refimpl.cli.flags import add_compression_arguments, add_engine_arguments, start_engine
 from refimpl.cli.original import from_environment
+from refimpl.serving.sampling_defaults import MAX_TOKENS
 from refimpl.serving.service import Service
 from refimpl.support.display import note
 from refimpl.support.errors import KVFlashError
@@ -28,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kept = "others kept on the host (default: %(default)s)"
     add("--conversations", "--prefix-cache-slots", type=natural, default=8, metavar="N", help=kept)
     longest = "of an answer, if its request does not say (default: %(default)s)"
-    add("--max-tokens", "--default-max-tokens", type=positive, default=16_000, help=longest)
+    add("--max-tokens", "--default-max-tokens", type=positive, default=MAX_TOKENS, help=longest)
     add("--model-name", metavar="NAME", help="what clients are told (default: the last part of MODEL)")
     add_engine_arguments(parser)
     add_compression_arguments(parser)
@@ -51,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     with _listener(args.host, args.port) as listener:  # first, so that a taken port is known before the model loads
         engine = start_engine(args)
         context = engine.open_context(prompt_length=1)
-        note(*banner(context, *engine.notes))
+        note(*banner(context, *engine.notes, *advice_notes(context.model.generation)))
         service = Service(engine, context, args.conversations)
         service.warm_up()
 

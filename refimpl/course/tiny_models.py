@@ -13,7 +13,8 @@ from refimpl.models.load import load_model
 from refimpl.models.model import Model
 
 VOCAB = 256
-POOL: dict[str, Any] = {"pool": 24, "chunk": 4, "sinks": 1, "tail": 2}  # 6 blocks of 4 tokens
+# 6 blocks of 4 tokens. Exact mode is off, so that a lesson can show what eviction does.
+POOL: dict[str, Any] = {"pool": 24, "chunk": 4, "sinks": 1, "tail": 2, "exact": False}
 
 _SIZES = {
     "vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 48, "max_position_embeddings": 4096,

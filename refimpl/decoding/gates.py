@@ -101,9 +101,12 @@ class EmaGate(Gate):
 GATES = {gate.name: gate for gate in (EmaGate, EntropyGate, Gate)}
 
 
-def make_gate(gate: object) -> Gate:
+def make_gate(gate: object, self_limiting: bool = False) -> Gate:
+    """The gate "auto" is "ema", unless the proposer is `self_limiting`: with no clock, runs repeat bit for bit."""
+    if gate == "auto":
+        gate = None if self_limiting else "ema"
     if isinstance(gate, Gate):
         return gate
     if not isinstance(gate, str | None) or gate not in GATES:
-        raise KVFlashError(f'unknown gate {gate!r}; choose "ema", "entropy" or None')
+        raise KVFlashError(f'unknown gate {gate!r}; choose "auto", "ema", "entropy" or None')
     return GATES[gate]()

@@ -9,7 +9,6 @@ from refimpl.decoding.proposers.proposer import CheckedProposer, ContextView
 from refimpl.decoding.sampling import Sampler
 from refimpl.decoding.token_tree import TokenTree
 from refimpl.decoding.verifier import Verifier
-from refimpl.paging.settings import Settings
 from refimpl.sequence import Sequence
 from refimpl.support.errors import KVFlashError, whole_number
 from refimpl.support.tensor_file import Tensors
@@ -17,10 +16,7 @@ from refimpl.support.tensor_file import Tensors
 MOST_NODES = 256
 
 
-def checked_proposer(proposer: object, tree: int | None, settings: Settings) -> CheckedProposer | None:
-    """None is the pool itself in exact mode, and otherwise no proposer. False is always none."""
-    if proposer is None and settings.exact and settings.pool:
-        proposer = PoolDraft()
+def checked_proposer(proposer: object, tree: int | None) -> CheckedProposer | None:
     checked = None if proposer is None or proposer is False else CheckedProposer(proposer)
     if tree is not None and whole_number("tree", tree, least=1) > MOST_NODES:
         raise KVFlashError(f"a tree's budget must be at most {MOST_NODES}, not {tree}")
@@ -59,7 +55,7 @@ class Speculator:
         self.verifier.drop_guesses()
         self.gate.begin(max_tokens)
         if isinstance(self.proposer.inner, PoolDraft):
-            self.proposer.inner.sampler = sampler
+            self.proposer.inner.begin(self.verifier.sequence, sampler)
         self._round_tokens = 0
 
     def reset(self, context: ContextView) -> None:

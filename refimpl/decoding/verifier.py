@@ -29,7 +29,7 @@ class Verifier:
     """
 
     def __init__(self, sequence: Sequence, tree_nodes: int = 1) -> None:
-        self._sequence, self._model, self._cache = sequence, sequence.model, sequence.cache
+        self.sequence, self._model, self._cache = sequence, sequence.model, sequence.cache
         self._chain_cache = ChainCache(self._cache)
         self._tree_cache = TreeCache(self._cache, self._model.layout, tree_nodes) if tree_nodes > 1 else None
         self._replayable: dict[tuple[object, ...], Callable[[], Any]] = {}
@@ -48,11 +48,11 @@ class Verifier:
         if cache is None:
             raise ValueError("this verifier was made with no scratch rows for a tree")
         self.drop_guesses()
-        with self._sequence.whole_or_not_at_all(1):
-            self._start, self._tree, self._guess_cache = len(self._sequence.tokens), tree, cache
-            self._sequence.pager.append(1)
+        with self.sequence.whole_or_not_at_all(1):
+            self._start, self._tree, self._guess_cache = len(self.sequence.tokens), tree, cache
+            self.sequence.pager.append(1)
             cache.show_batch(self._start, tree)
-            shape = "chain" if tree.is_chain else "tree", len(tree.tokens)
+            shape = "chain" if tree.is_chain else "tree", len(tree.tokens), self._cache.streams
             self._logits, cache.calls = self._replay(shape, partial(_forward, self._model, cache))
             self._keep(0)
 
@@ -84,7 +84,7 @@ class Verifier:
         self.forget()
 
     def _keep(self, node: int) -> None:
-        sequence, logits = self._sequence, self._logits[node].copy()  # the next pass writes the same place
+        sequence, logits = self.sequence, self._logits[node].copy()  # the next pass writes the same place
         with uninterrupted():
             self._path.append(node)
             sequence.tokens.append(self._tree.tokens[node])

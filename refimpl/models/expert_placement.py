@@ -56,6 +56,12 @@ class MixtureOnGpu:
         ]
         return cls(gpu, survey.loaded_bytes(holding) - sum(sizes), layers)
 
+    @property
+    def least_bytes(self) -> int:
+        """What the weights take with as many experts cold as can be: one token's stay, beside the workspace."""
+        whole = [layer.number * layer.size for layer in self.layers]
+        return self.core + min(max(whole) + sum(layer.top_k * layer.size for layer in self.layers), sum(whole))
+
     def place(self, reserve: int, uses: np.ndarray | None = None) -> Placement:
         """Leave `reserve` bytes for caches and work. `uses` [layers, X] is a profile; without one, all are alike."""
         whole = [layer.number * layer.size for layer in self.layers]

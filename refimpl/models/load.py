@@ -108,6 +108,7 @@ def load_model(
     if isinstance(weights, FromCheckpoint):
         weights.close()
     model.name, model.tokenizer, model.stop_ids = str(source), tokenizer, stop_ids
+    model.step_bytes = survey.bytes_per_token(_tied(config))
     model.generation, model.placement = checkpoint.generation(), placement
     model.holding, model.arithmetic = holding, str(holding if survey.quantised else model.lm_head.dtype)
     if not precise and target.name != "cpu":

@@ -33,6 +33,7 @@ class Model:
     stop_ids: frozenset[int]
     generation: dict[str, Any]  # the publisher's advice on sampling, under the keys of generation_config.json
     holding: Holding
+    step_bytes: int  # of the weights that one token reads, as they are stored
     placement: Placement | None  # which experts are hot, if the GPU's memory is capped
     arithmetic: str  # what the last bits of a result depend on, besides the weights and the device
 

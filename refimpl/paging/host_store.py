@@ -14,14 +14,14 @@ SLAB_CHUNKS = 256  # at most, so that a tiny model takes little
 
 
 def check_host_memory(needed: int, already: int = 0) -> None:
-    """Refuse a host store of `needed` bytes, of which it has some `already`, if the machine cannot give the rest."""
+    """Refuse a text that takes `needed` bytes, of which it has some `already`, if the machine cannot give the rest."""
     if needed > already and needed - already > (available := available_host_memory()):
         raise _no_room(needed, f"only {format_bytes(available)} of memory is free")
 
 
 def _no_room(needed: int, reason: str) -> KVFlashError:
     return KVFlashError(
-        f"the host store needs {format_bytes(needed)} and {reason}; "
+        f"this text's keys and values need {format_bytes(needed)} on the host and {reason}; "
         "use a shorter text, a lower max_ctx (--max-ctx) or a smaller KV format"
     )
 
@@ -37,6 +37,10 @@ class HostStore:
     def nbytes(self) -> int:
         return len(self.held) * self._block_bytes
 
+    @property
+    def reserved_bytes(self) -> int:
+        return len(self._slabs) * self._per_slab * self._block_bytes
+
     def __getitem__(self, chunk: int) -> np.ndarray:
         """The place of a chunk that has been reserved: uint8 [block bytes]."""
         slab, index = divmod(chunk, self._per_slab)
@@ -48,13 +52,9 @@ class HostStore:
             places = [chunk % self._per_slab for _, chunk in run]
             yield self._slabs[slab][places[0] : places[-1] + 1]
 
-    def check_room(self, chunks: int) -> None:
-        """Refuse a text of this many chunks if the machine cannot hold it."""
-        check_host_memory(chunks * self._block_bytes, already=len(self._slabs) * self._per_slab * self._block_bytes)
-
     def reserve(self, chunks: int) -> None:
         """Make sure that the first `chunks` chunks have a place."""
-        self.check_room(chunks)
+        check_host_memory(chunks * self._block_bytes, already=self.reserved_bytes)
         while len(self._slabs) * self._per_slab < chunks:
             try:
                 slab = self._device.host_memory(self._per_slab * self._block_bytes)

@@ -124,6 +124,7 @@ class PageTable:
         """Go back to an earlier length, with the resident chunks and scores of that time. Later pins still hold."""
         self.length, self.scores = length, scores
         events = [self._vacate("close", chunk) for chunk in self.resident() if chunk >= self.chunks]
+        self.free.rotate(len(events))  # their blocks are used next, so a full cache touches no more than its text needs
         return events + self.make_resident(resident) + self._recall_pinned()
 
     def make_resident(self, chunks: Iterable[int]) -> list[Event]:

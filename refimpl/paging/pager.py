@@ -6,7 +6,7 @@ from typing import Any
 
 from refimpl.cache_spec import Heads
 from refimpl.device import Device
-from refimpl.paging.host_store import HostStore
+from refimpl.paging.host_store import HostStore, check_host_memory
 from refimpl.paging.listener import Listener
 from refimpl.paging.page_table import Event, PageTable
 from refimpl.paging.pool import DeviceTable, Pool
@@ -28,11 +28,15 @@ class Pager:
         self.resident = DeviceTable(device, blocks, settings.chunk)  # what attention reads
         self.table = self.empty_table()
         self.event_counts: Counter[str] = Counter()
+        self._grows = settings.pool is None and device.free_memory() is None  # a full cache in the host's own memory
+        self._most_resident = 0  # and so the blocks that it has been given memory for
         self.listener = Listener()
 
     def plan(self, decide: Callable[[PageTable], list[Event]]) -> tuple[PageTable, list[Event]]:
         table = self.table.copy()
         events = decide(table)
+        if self._grows:
+            self.check_room(table.length)
         self.host.reserve(1 + max((event.chunk for event in events if event.kind == "page_out"), default=-1))
         return table, events
 
@@ -55,7 +59,7 @@ class Pager:
     def adopt(self, table: PageTable) -> None:
         self.device.await_copies()  # no block is read, or written again, while a copy is still on it
         self.resident.show(table.block_of)
-        self.table = table
+        self.table, self._most_resident = table, max(self._most_resident, len(table.block_of))
 
     def append(self, count: int) -> None:
         if self.table.opens_chunk(count):
@@ -80,18 +84,21 @@ class Pager:
             self.host.held &= set(range(self.table.newest))  # the later chunks can change again
 
     def reset(self) -> None:
-        spares = self.table.free if self.settings.spare else []
-        for block in [*self.table.block_of.values(), *spares]:
-            self.pool.memory[block].fill(0)  # or a later snapshot could carry rows of the forgotten text
         self.table = self.empty_table()
         self.host.held.clear()
         self.event_counts.clear()
         self.listener.restored()
 
     def check_room(self, length: int) -> None:
-        """Refuse, before any work, a text whose evicted chunks the host could not hold."""
-        if (chunks := self.settings.chunks_in(length)) > self.settings.blocks:
-            self.host.check_room(chunks)
+        """Refuse, before any work, a text whose chunks the host could not hold."""
+        check_host_memory(*self.host_need(length))
+
+    def host_need(self, length: int) -> tuple[int, int]:
+        """The bytes of the host's memory that a text of this length takes, and how many of them are taken already."""
+        chunks, size = self.settings.chunks_in(length), self.pool.block_bytes
+        if self._grows:
+            return chunks * size, self._most_resident * size
+        return chunks * size if chunks > self.settings.blocks else 0, self.host.reserved_bytes
 
     def empty_table(self) -> PageTable:
         s = self.settings

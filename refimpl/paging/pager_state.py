@@ -12,11 +12,18 @@ from refimpl.support.tensor_file import ByteRows, Tensors, expect
 
 
 def chunk_bytes(pager: Pager, chunk: int) -> np.ndarray:
-    """A copy of a chunk as it is stored, wherever it is: uint8 [block bytes]."""
-    if chunk in pager.table.block_of:
-        return pager.device.download(pager.pool.memory[pager.table.block_of[chunk]])
-    pager.device.synchronize()
-    return pager.host[chunk].copy()
+    """A copy of a chunk as it is stored, wherever it is: uint8 [block bytes].
+
+    Rows past the text's end are zero, as in the pool they may hold a text that was rewound or reset.
+    """
+    table = pager.table
+    if chunk not in table.block_of:
+        pager.device.synchronize()
+        return pager.host[chunk].copy()
+    stored = pager.device.download(pager.pool.memory[table.block_of[chunk]])
+    if chunk == table.newest:
+        pager.pool.blank(stored[None], chunk * table.chunk + np.arange(table.chunk) >= table.length)
+    return stored
 
 
 def pager_state(pager: Pager) -> Tensors:

@@ -30,6 +30,7 @@ class Pool:
 
         codes_shape = (layers * heads.kv_heads, chunk, kv.codes_per_row(heads.size))
         scales_shape = (layers * heads.kv_heads, chunk, kv.scales_per_row(heads.size))
+        self._heads, self._chunk = layers * heads.kv_heads, chunk
         self.code_bytes = math.prod(codes_shape) * np.dtype(kv.code_dtype).itemsize
 
         def rows_at(offset: int) -> Rows:
@@ -39,6 +40,13 @@ class Pool:
         self.all_keys = rows_at(0)  # the layers' heads side by side: [B, L * G, C, ...]
         self.keys = by_layer(self.all_keys, layers)
         self.values = [] if keys_only else by_layer(rows_at(self.key_bytes), layers)
+
+    def blank(self, blocks: np.ndarray, slots: np.ndarray) -> None:
+        """In a host copy of some blocks, uint8 [B, block bytes], zero the rows where `slots`, bool [B * C], is set."""
+        block, row = np.divmod(np.flatnonzero(slots), self._chunk)
+        edges = [self.code_bytes, self.key_bytes, self.key_bytes + self.code_bytes]
+        for part in np.split(blocks, edges, axis=1):  # the keys' codes and scales, then the values'
+            part.reshape(len(blocks), self._heads, self._chunk, -1)[block, :, row] = 0
 
 
 def by_layer(rows: Rows, layers: int) -> list[Rows]:

@@ -46,7 +46,6 @@ class Streamer:
         # An absent chunk lies before every query, and its keys have RoPE already. So any early position will do.
         blocks = np.arange(self._size, dtype=np.int32)
         self._blocks, self._starts = self._device.upload(blocks), self._device.upload(blocks * settings.chunk)
-        self.paused = False  # while the pool drafts
         self._cut_for: PageTable | None = None
         self._pieces: list[Piece] = []
         self._coming: tuple[int, int] | None = None  # the turn and piece that `halves[0]` has been sent
@@ -58,8 +57,6 @@ class Streamer:
         return so_far
 
     def _stream(self, so_far: Attended, turn: int, q: Array, positions: Array) -> None:
-        if self.paused:
-            return
         if self._cut_for is not self._pager.table:  # every change of residency makes a new table
             self._coming, self._pieces, self._cut_for = None, list(self._cut()), self._pager.table
         for piece, (count, _) in enumerate(self._pieces):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from refimpl.cache.footprint import footprint
+from refimpl.cache.footprint import WORK_RESERVE, cache_bytes, footprint
 from refimpl.cache.recurrent import state_size
 from refimpl.cache.ring import ring_format
 from refimpl.cache_spec import Paged, Recurrent, Shared, Sliding
@@ -13,7 +13,8 @@ from refimpl.models.load import survey_model
 from refimpl.ops.types import CPU_DEFAULTS, GPU_DEFAULTS
 from refimpl.paging.host_store import check_host_memory
 from refimpl.paging.settings import Settings
-from refimpl.planning.pool_size import MAX_AUTO_POOL, WORK_RESERVE, PoolRequest, choose_pool
+from refimpl.planning import pool_size
+from refimpl.planning.pool_size import MAX_AUTO_POOL, PoolChoice, PoolRequest
 from refimpl.planning.work import activation_bytes, policy_bytes, score_bytes
 from refimpl.policies.registry import make_policy
 from refimpl.sequence import check_length, settings_for
@@ -37,7 +38,7 @@ class MemoryPlan:
         gpu_bytes: int | None,
         *,
         pool: PoolRequest = "auto",
-        max_pool: int = MAX_AUTO_POOL,
+        max_pool: int | None = None,
         policy: str = "scan",
         kv: str | None = None,
         max_ctx: int | None = None,
@@ -56,31 +57,50 @@ class MemoryPlan:
         kv, batch = kv or defaults.kv, batch or defaults.batch(Settings.chunk)
         settings = settings_for(self.model, MAX_AUTO_POOL, kv, max_ctx, batch, exact=exact)  # any pool, for now
         self.cost = footprint(self.model.layout, settings)
-        smaller = [_small_model_bytes(small, settings, max_pool) for small in small_models]
-        self.small_model_bytes = sum(size for size, _ in smaller)  # an upper bound, so nothing is refused by it
-        self._small_per_token = sum(each for _, each in smaller)
-        work = activation_bytes(self.model, self.survey, settings, settings.max_ctx)
+        self._small_models = [survey_model(small) for small in small_models if not is_dflash(small)]  # finds a typo now
+        self._dflash_bytes = DFLASH_RESERVE * (len(small_models) - len(self._small_models))
+        self._small_per_token = sum(footprint(small.layout, settings).per_token for small, _ in self._small_models)
 
-        free, self.steps = None, []
-        if gpu_bytes is not None:
-            free = max(gpu_bytes - self.weight_bytes, 0)
-            least = MARGIN + work + self.cost.fixed + self.small_model_bytes if capped else 0
-            if free <= least and self.survey.expert_layers and pool == "auto":
-                free = max(gpu_bytes - self.weight_bytes + sum(self.survey.expert_bytes()), 0)
-                self.steps.append("the experts cannot all fit, so auto counts only the other weights")
-        choice = choose_pool(
-            pool,
-            self.cost,
-            settings,
-            scoring=scoring,
-            free_bytes=free,
-            reserve=max(WORK_RESERVE, work) + self.small_model_bytes,
-            max_pool=max_pool,
-            pinned_chunks=_pinned_chunks(pins, settings),
-        )
-        self.settings = replace(settings, pool=choice.slots)
+        if pool != "auto":
+            choice = PoolChoice(None if pool == "full" else pool, [])
+        elif exact:
+            choice = pool_size.capped(self._exact_auto(settings, capped), settings, max_pool)
+        else:
+            max_pool = max_pool or MAX_AUTO_POOL
+            choice = pool_size.capped(self._approximate_auto(settings, capped, scoring, max_pool), settings, max_pool)
+        slots, self.steps = pool_size.rounded(choice, settings, pinned_chunks(pins, settings))
+        self.settings = replace(settings, pool=slots)
         self.cost = footprint(self.model.layout, self.settings)  # a full cache has no spare blocks
-        self.steps += choice.steps
+        self.small_model_bytes = self._small_model_bytes(self.settings)  # an upper bound, so nothing is refused by it
+
+    def _exact_auto(self, settings: Settings, capped: bool) -> PoolChoice:
+        """Under a cap the cache comes before the experts: a cold expert costs a token far less than streaming does."""
+        work = activation_bytes(self.model, self.survey, settings, settings.max_ctx)
+        reserve = max(WORK_RESERVE, work + MARGIN) + self._small_weight_bytes
+        weights = self.mixture.least_bytes if capped and self.mixture else self.weight_bytes
+        free = None if self.gpu_bytes is None else max(self.gpu_bytes - weights, 0)
+        layouts = [model.layout for model, _ in [(self.model, self.survey), *self._small_models]]
+        return pool_size.exact_auto(layouts, settings, free, reserve)
+
+    def _approximate_auto(self, settings: Settings, capped: bool, scoring: bool, max_pool: int) -> PoolChoice:
+        work, steps = activation_bytes(self.model, self.survey, settings, settings.max_ctx), []
+        small = self._small_model_bytes(replace(settings, pool=None, max_ctx=min(max_pool, settings.max_ctx)))
+        free = None if self.gpu_bytes is None else max(self.gpu_bytes - self.weight_bytes, 0)
+        least = MARGIN + work + self.cost.fixed + small if capped else 0
+        if self.gpu_bytes is not None and (free or 0) <= least and self.survey.expert_layers:
+            free = max(self.gpu_bytes - self.weight_bytes + sum(self.survey.expert_bytes()), 0)
+            steps.append("the experts cannot all fit, so auto counts only the other weights")
+        choice = pool_size.approximate_auto(self.cost, settings, free, max(WORK_RESERVE, work) + small, scoring)
+        return PoolChoice(choice.slots, steps + choice.steps)
+
+    @property
+    def _small_weight_bytes(self) -> int:
+        return self._dflash_bytes + sum(survey.loaded_bytes() for _, survey in self._small_models)
+
+    def _small_model_bytes(self, settings: Settings) -> int:
+        """A drafter and a proposer on the device. Each has a pool of the target's size, and never streams."""
+        caches = (cache_bytes(model.layout, replace(settings, exact=False)) for model, _ in self._small_models)
+        return self._small_weight_bytes + sum(caches)
 
     @property
     def pool_bytes(self) -> int:
@@ -156,6 +176,8 @@ class MemoryPlan:
         check_length(length, self.settings, self.model)
         longest = self.settings.max_ctx if self._max_ctx_is_a_promise else length
         stored = 0 if self.settings.pool is None or longest <= self.settings.pool else longest * self.cost.per_token
+        if self.settings.pool is None and self.gpu_bytes is None:
+            stored = longest * self.cost.per_token
         check_host_memory(stored := stored + self.policy_host_bytes(longest))
         if self.gpu_bytes is None and (work := self.work_bytes(longest)) > (free := available_host_memory() - stored):
             raise KVFlashError(
@@ -179,19 +201,7 @@ class MemoryPlan:
         return self.cost.fixed + self.work_bytes(self.settings.max_ctx) + self.small_model_bytes
 
 
-def _small_model_bytes(source: str, settings: Settings, max_pool: int) -> tuple[int, int]:
-    """A drafter or a proposer: on the device, with the largest pool that it could get, and on the host for each token.
-
-    Surveying it also finds a typo now.
-    """
-    if is_dflash(source):
-        return DFLASH_RESERVE, 0
-    model, survey = survey_model(source)
-    cost = footprint(model.layout, replace(settings, exact=False))
-    return survey.loaded_bytes() + cost.fixed + cost.per_token * min(max_pool, settings.max_ctx), cost.per_token
-
-
-def _pinned_chunks(pins: Sequence[tuple[int, int]], settings: Settings) -> int:
+def pinned_chunks(pins: Sequence[tuple[int, int]], settings: Settings) -> int:
     if (furthest := max((stop for _, stop in pins), default=0)) > settings.max_ctx:
         raise KVFlashError(f"cannot pin up to {furthest:,}: max-ctx is {settings.max_ctx:,}")
     return len({chunk for start, stop in pins for chunk in range(start // settings.chunk, settings.chunks_in(stop))})

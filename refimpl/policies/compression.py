@@ -13,7 +13,7 @@ from refimpl.models.model import Model
 from refimpl.policies.drafter.importance import checked_drafter, chunk_importance
 from refimpl.policies.drafter.reader import QUERIES, Reader
 from refimpl.sequence import settings_for
-from refimpl.support.errors import KVFlashError, token_ids
+from refimpl.support.errors import KVFlashError, token_ids, whole_number
 
 PIECE = 32  # tokens that are kept or dropped together
 FIRST, LAST = 8, 24  # pieces that are kept whatever their score: the instructions and the question
@@ -21,19 +21,24 @@ ENDING, PHRASE = 96, 4  # tokens: where a phrase of the ending occurs earlier, t
 DRAFTER_POOL = 4096  # slots
 
 
-def compress_prompt(ids: list[int], model: Model, drafter: Model, ratio: float) -> list[int]:
-    """About `ratio` of a prompt for `model`, in its order. It is more if the pieces that must stay are more."""
+def compress_prompt(ids: list[int], model: Model, drafter: Model, ratio: float, *, keep: int = 0) -> list[int]:
+    """About `ratio` of a prompt for `model`, in its order. It is more if the pieces that must stay are more.
+
+    The first `keep` tokens, such as a system prompt and tools, stay whole and do not count towards the ratio.
+    """
     ids, drafter, ratio = token_ids(ids, model.vocab_size), checked_drafter(drafter), checked_ratio(ratio)
-    pieces = -(-len(ids) // PIECE)
+    whole = -(-whole_number("keep", keep, least=0) // PIECE)
+    pieces = -(-len(ids) // PIECE) - whole
     quota = max(1, math.floor(ratio * pieces))
-    if len(ids) <= QUERIES or quota == pieces:
+    if len(ids) <= QUERIES or quota >= pieces:
         return ids
     reader = Reader(drafter, settings_for(drafter, DRAFTER_POOL, kv=None, max_ctx=None))
     scores = chunk_importance(reader, ids, model.tokenizer, model.vocab_size, PIECE)
     if np.isnan(scores).all():
         raise KVFlashError(f"the drafter {drafter.name} could score no part of this prompt; do not compress it")
-    kept = choose_pieces(ids, scores, quota)
-    return [id_ for position, id_ in enumerate(ids) if position // PIECE in kept]
+    head, rest = ids[: whole * PIECE], ids[whole * PIECE :]
+    kept = choose_pieces(rest, scores[whole:], quota)
+    return head + [id_ for position, id_ in enumerate(rest) if position // PIECE in kept]
 
 
 def checked_ratio(ratio: object) -> float:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from refimpl.server.fields import Count, Sampling, Stops, Strict, TemplateSwitches, TextPart, text_of
+from refimpl.server.fields import Count, Items, Sampling, Stops, Strict, TemplateSwitches, TextPart, text_of
 from refimpl.serving.reply import Reasoning
 from refimpl.serving.service import Report, Request, Service
 from refimpl.support.errors import KVFlashError
@@ -32,14 +32,14 @@ class ToolUse(Strict):
 class ToolResult(Strict):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[TextPart] = ""
+    content: str | Items[TextPart] = ""
     is_error: bool = False
     cache_control: Any = None
 
 
 class Message(Strict):
     role: Literal["user", "assistant"]
-    content: str | list[Annotated[TextPart | Thought | ToolUse | ToolResult, Field(discriminator="type")]]
+    content: str | Items[Annotated[TextPart | Thought | ToolUse | ToolResult, Field(discriminator="type")]]
 
     def for_template(self) -> list[dict[str, Any]]:
         """Templates take OpenAI's shape, in which each tool result is a message of its own."""
@@ -97,10 +97,10 @@ class Thinking(Strict):
 class Messages(Sampling):
     """A request to /v1/messages, and its reply."""
 
-    messages: Annotated[list[Message], Field(min_length=1)]
-    system: str | list[TextPart] = ""
+    messages: Annotated[Items[Message], Field(min_length=1)]
+    system: str | Items[TextPart] = ""
     stop_sequences: Stops = []
-    tools: list[Tool] = []
+    tools: Items[Tool] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     chat_template_kwargs: TemplateSwitches = TemplateSwitches()
@@ -125,7 +125,7 @@ class Messages(Sampling):
             self.tool_choice.disable_parallel_tool_use,
             self.thinking.budget_tokens if self.thinking else None,
         )
-        return Request(prompt, self.sampling(default_max_tokens), self.stop_sequences, tools, one_call, budget)
+        return Request(prompt, self.sampling(service, default_max_tokens), self.stop_sequences, tools, one_call, budget)
 
     async def whole(self, events: Events, name: str) -> dict[str, Any]:
         *pieces, report = [event async for event in events]

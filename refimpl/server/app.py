@@ -2,19 +2,21 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
+from functools import partial
 from importlib import resources
 from typing import Any
 
 import fastapi
 from fastapi.exceptions import RequestValidationError
-from starlette.concurrency import run_in_threadpool
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
 
 from refimpl.server.anthropic_api import Messages
 from refimpl.server.guard import Access, Guard
+from refimpl.server.limits import read_json
 from refimpl.server.openai_api import ChatCompletion, Completion
 from refimpl.server.refusals import Refusal
 from refimpl.server.worker import Job, Worker
@@ -26,13 +28,30 @@ PAGE_RULES = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-
 REFUSED: Any = {"4XX": {"description": "An error, in the format of the route's API"}}
 
 
+class _BoundedRequest(fastapi.Request):
+    async def json(self) -> Any:
+        try:
+            return read_json(await self.body(), "the body")
+        except KVFlashError as error:  # FastAPI would hide the reason of any other kind
+            raise HTTPException(400, str(error)) from error
+
+
+class _BoundedRoute(APIRoute):
+    """A route whose body is parsed within the limits of `read_json`."""
+
+    def get_route_handler(self) -> Callable[[fastapi.Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+        return lambda http: handler(_BoundedRequest(http.scope, http.receive))
+
+
 def make_app(worker: Worker, access: Access, name: str, default_max_tokens: int) -> fastapi.FastAPI:
     app = fastapi.FastAPI(title="kvflash", docs_url=None, redoc_url=None, responses=REFUSED)  # those pages load scripts
+    app.router.route_class = _BoundedRoute
     service, page = worker.service, _live_page()
     settings = service.context.settings
 
     async def respond(body: Body, http: fastapi.Request) -> Response:
-        request = await run_in_threadpool(body.request, service, default_max_tokens)
+        request = await worker.prepare(partial(body.request, service, default_max_tokens))
         service.check(request.prompt)
         job = worker.submit(request)
         watcher = asyncio.create_task(cancel_on_disconnect(job, http))
@@ -73,8 +92,8 @@ def make_app(worker: Worker, access: Access, name: str, default_max_tokens: int)
         return await respond(body, http)
 
     @app.post("/v1/messages/count_tokens")
-    def count_tokens(body: Messages) -> dict[str, int]:
-        return {"input_tokens": len(body.request(service, 0).prompt.ids)}
+    async def count_tokens(body: Messages) -> dict[str, int]:
+        return {"input_tokens": len((await worker.prepare(partial(body.request, service, 0))).prompt.ids)}
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -95,7 +114,7 @@ def make_app(worker: Worker, access: Access, name: str, default_max_tokens: int)
     async def live_page() -> HTMLResponse:
         return HTMLResponse(page, headers={"Content-Security-Policy": f"{PAGE_RULES}; frame-ancestors 'none'"})
 
-    for kind in (Refusal, KVFlashError, RequestValidationError, HTTPException):
+    for kind in (Refusal, KVFlashError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     app.add_middleware(Guard, access=access)
     if access.origins:  # outside the guard, as a browser's preflight carries no key
@@ -111,6 +130,8 @@ async def _refuse(http: fastapi.Request, error: Exception) -> Response:
         refusal = Refusal(400, f"{where}: {'this server does not support that field' if unknown else fault['msg']}")
     elif isinstance(error, HTTPException):
         refusal = Refusal(error.status_code, error.detail)
+    elif not isinstance(error, Refusal | KVFlashError):
+        refusal = Refusal(500, f"the request failed with {type(error).__name__}")
     else:
         code = "context_length_exceeded" if isinstance(error, TooLong) else None
         refusal = error if isinstance(error, Refusal) else Refusal(400, str(error), code)

@@ -1,14 +1,17 @@
 """What the requests of both APIs have in common."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from refimpl.decoding.sampling import Sampler
+from refimpl.serving.sampling_defaults import sampling_for
+from refimpl.serving.service import Service
 
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]  # or every bad item of a million would get an error of its own
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
-Stops = Annotated[list[Stop], Field(max_length=64)]
+Stops = Annotated[Items[Stop], Field(max_length=64)]
 Count = Annotated[int, Field(ge=0, le=2**31)]
 
 
@@ -25,7 +28,14 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
-        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+        """Of the unknown fields only the first is kept, which is enough to refuse it by."""
+        if not isinstance(given, dict):
+            return given
+        present = {name: value for name, value in given.items() if value is not None}
+        unknown = {name for name in present if name not in cls.model_fields}
+        return {name: value for name, value in present.items() if name not in unknown} | dict.fromkeys(
+            sorted(unknown)[:1]
+        )
 
 
 class TextPart(Strict):
@@ -52,14 +62,14 @@ class TemplateSwitches(Strict):
 class Sampling(Strict):
     """The fields of any request for an answer."""
 
-    model: str = ""  # only echoed, as there is one
+    model: Annotated[str, Field(max_length=256)] = ""  # only echoed, as there is one
     stream: bool = False
     max_tokens: Count | None = None
-    temperature: Annotated[float, Field(ge=0, le=100)] = 0.0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    top_k: Annotated[int, Field(ge=-1, le=2**31)] = 0  # 0 and -1 are no limit
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None  # 0 and -1 are no limit
     seed: int | None = None
-    repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] = 1.0
+    repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     # These change no answer.
@@ -67,13 +77,10 @@ class Sampling(Strict):
     service_tier: Any = None
     session_id: Any = None
 
-    def sampling(self, default_max_tokens: int) -> dict[str, Any]:
+    def sampling(self, service: Service, default_max_tokens: int) -> dict[str, Any]:
         """Arguments for `Context.generate`."""
-        seed = None if self.seed is None else self.seed % 2**64
-        sampler = Sampler(self.temperature, self.top_k if self.top_k > 0 else None, self.top_p, seed)
-        penalties = self.model_dump(include={"repetition_penalty", "presence_penalty", "frequency_penalty"})
-        return {
-            "max_tokens": default_max_tokens if self.max_tokens is None else self.max_tokens,
-            **vars(sampler),
-            **penalties,
-        }
+        penalties = {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+        given = self.model_dump(include={"temperature", "top_k", "top_p", *penalties})
+        given["seed"] = None if self.seed is None else self.seed % 2**64
+        given["max_tokens"] = default_max_tokens if self.max_tokens is None else self.max_tokens
+        return sampling_for(given, service.context.model.generation)

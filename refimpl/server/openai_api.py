@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, StrictBool, TypeAdapter
 
 from refimpl.checkpoints.tokenizer import UNFINISHED
-from refimpl.server.fields import Count, Sampling, Stop, Stops, Strict, TemplateSwitches, TextPart, text_of
+from refimpl.server.fields import Count, Items, Sampling, Stop, Stops, Strict, TemplateSwitches, TextPart, text_of
+from refimpl.server.limits import read_json
 from refimpl.serving.reply import Reasoning
 from refimpl.serving.service import Logprob, Report, Request, Service
 from refimpl.support.errors import KVFlashError
@@ -47,10 +48,7 @@ class Call(Strict):
     function: Called
 
     def for_template(self) -> dict[str, Any]:
-        try:
-            arguments = json.loads(self.function.arguments or "{}")
-        except (ValueError, RecursionError):
-            arguments = None
+        arguments = read_json(self.function.arguments.encode() or b"{}", "the arguments field of a tool call")
         if not isinstance(arguments, dict):
             raise KVFlashError("the arguments of a tool call must be a JSON object, in a string")
         return {"id": self.id, "type": "function", "function": {"name": self.function.name, "arguments": arguments}}
@@ -58,11 +56,11 @@ class Call(Strict):
 
 class Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] = ""
+    content: str | Items[TextPart] = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[Call] = []
+    tool_calls: Items[Call] = []
     tool_call_id: str | None = None
     annotations: Annotated[list[Any], Field(max_length=0)] = []
 
@@ -131,11 +129,11 @@ class OpenAIRequest(Sampling):
 
 
 class ChatCompletion(OpenAIRequest):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[Items[Message], Field(min_length=1)]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Likeliest = 0
-    tools: list[Tool] = []
+    tools: Items[Tool] = []
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
@@ -152,8 +150,9 @@ class ChatCompletion(OpenAIRequest):
         if self.reasoning_effort:
             variables["enable_thinking"] = self.reasoning_effort != "none"
         variables |= self.chat_template_kwargs.model_dump(exclude_none=True)
+        service.check_size([call.function.arguments for message in self.messages for call in message.tool_calls])
         prompt = service.chat_prompt([message.for_template() for message in self.messages], **variables)
-        sampling = self.sampling(default_max_tokens)
+        sampling = self.sampling(service, default_max_tokens)
         if self.max_completion_tokens is not None:
             sampling["max_tokens"] = self.max_completion_tokens
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
@@ -192,7 +191,7 @@ class ChatCompletion(OpenAIRequest):
 
 
 class Completion(OpenAIRequest):
-    prompt: str | list[Count] | Annotated[list[str | list[Count]], Field(min_length=1, max_length=1)]
+    prompt: str | Items[Count] | Annotated[Items[str | Items[Count]], Field(min_length=1, max_length=1)]
     logprobs: Likeliest | None = None
     echo: Off = False
     best_of: Literal[1] = 1
@@ -201,7 +200,9 @@ class Completion(OpenAIRequest):
     def request(self, service: Service, default_max_tokens: int) -> Request:
         prompt: Any = self.prompt
         alone = prompt[0] if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else prompt
-        return Request(service.raw_prompt(alone), self.sampling(default_max_tokens), self.stops, logprobs=self.logprobs)
+        return Request(
+            service.raw_prompt(alone), self.sampling(service, default_max_tokens), self.stops, logprobs=self.logprobs
+        )
 
     def frame(self, name: str) -> dict[str, Any]:
         return _frame("cmpl", "text_completion", self.model or name)

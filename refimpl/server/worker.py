@@ -6,20 +6,18 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
 
 from refimpl.server.refusals import Refusal
-from refimpl.serving.service import Report, Request, Service, TooLong
+from refimpl.serving.service import Cancelled, Report, Request, Service, TooLong
 from refimpl.support.errors import KVFlashError
 
 QUIET = 10  # seconds without an event, after which a stream shows that it is alive
+PREPARED_AT_ONCE = 4  # prompts, each of which may take a second and much memory
 log = logging.getLogger("kvflash")
-
-
-class Cancelled(Exception):
-    """The end of a job that nobody is waiting for."""
 
 
 class Job:
@@ -55,8 +53,28 @@ class Worker:
         self.service, self._most_waiting = service, most_waiting
         self._jobs, self._changed, self._stopping = deque[Job](), threading.Condition(), False  # the first is running
         self._served, self._last, self._progress = 0, dict[str, Any](), ("idle", 0, 0, 0.0)
+        self._preparing, self._places = set[Future[Request]](), asyncio.Semaphore(PREPARED_AT_ONCE)
         self._thread = threading.Thread(target=self._work, name="kvflash worker", daemon=True)
         self._thread.start()
+
+    async def prepare(self, make: Callable[[], Request]) -> Request:
+        """Render and tokenise a prompt on a thread of its own, which neither `stop` nor the process's end waits for."""
+        made = Future[Request]()
+
+        def run() -> None:
+            with suppress(InvalidStateError):  # `stop` has answered already
+                try:
+                    made.set_result(make())
+                except Exception as error:
+                    made.set_exception(error)
+
+        async with self._places:
+            if self._stopping:
+                raise Refusal(503, "the server is shutting down")
+            self._preparing.add(made)
+            made.add_done_callback(self._preparing.discard)
+            threading.Thread(target=run, name="kvflash prompt", daemon=True).start()
+            return await asyncio.wrap_future(made)
 
     def submit(self, request: Request) -> Job:
         with self._changed:
@@ -83,6 +101,9 @@ class Worker:
             for job in list(self._jobs):
                 self.cancel(job, Refusal(503, "the server is shutting down"))
             self._changed.notify()
+        for made in list(self._preparing):
+            with suppress(InvalidStateError):
+                made.set_exception(Refusal(503, "the server is shutting down"))
 
     def join(self) -> None:
         self._thread.join()
@@ -141,7 +162,5 @@ class Worker:
             ours = isinstance(error, KVFlashError)  # another error's own words might quote the prompt
             where = "".join(traceback.format_tb(error.__traceback__))
             log.warning("a request failed: %s", error if ours else f"{type(error).__name__}\n{where}")
-            with suppress(Exception):  # if even this fails, the next request will say so
-                self.service.sessions.forget_live()
             return Refusal(500, str(error) if ours else f"the request failed with {type(error).__name__}")
         return None

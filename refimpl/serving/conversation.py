@@ -4,6 +4,7 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from refimpl.checkpoints.chat_template import Messages
+from refimpl.checkpoints.markers import tag_offsets, untagged
 from refimpl.checkpoints.tokenizer import Tokenizer, shared_length
 from refimpl.context import Context
 from refimpl.serving.held_text import HeldText, Progress, Reading
@@ -20,6 +21,16 @@ def opening(tokenizer: Tokenizer, messages: Messages, document: str = "", **vari
 
 def user_turn(document: str, question: str) -> dict[str, str]:
     return {"role": "user", "content": "\n\n".join(part for part in (document.rstrip("\n"), question) if part)}
+
+
+def _migrated(message: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+    """A chat that an earlier release saved says only which special tokens an answer has, and not where."""
+    if message["role"] != "assistant" or "marker_offsets" in message:
+        return message
+    unwritten = set(tokenizer.special_among(tokenizer.markers)) - set(message.get("control_tokens", ()))
+    text, spelled = message["content"], tuple(tokenizer.markers[id_] for id_ in unwritten)
+    offsets = [offset for offset in tag_offsets(tokenizer.tag(text)) if not text.startswith(spelled, offset)]
+    return {"role": "assistant", "content": text, "marker_offsets": offsets}
 
 
 class Conversation:
@@ -47,7 +58,7 @@ class Conversation:
         if len(context) and not saved:
             raise KVFlashError("this snapshot holds a text but no conversation; load it with Context.load")
         saved = saved or {"messages": [{"role": "system", "content": system}] if system else [], "document": document}
-        self.messages: list[dict[str, Any]] = saved["messages"]
+        self.messages = [_migrated(message, self.tokenizer) for message in saved["messages"]]
         self._document: str = saved["document"]  # goes in front of the next question
         self._variables: dict[str, Any] = saved.get("variables", {}) | (variables or {})
         self._text = HeldText(context, self.tokenizer, cache, saved.get("spelling", []), most_marks=2)
@@ -81,12 +92,12 @@ class Conversation:
             yield from self.reply
         finally:
             ids = [token for token in self.reply.tokens if token not in self.context.model.stop_ids]
-            written = self.tokenizer.decode(ids, special=True)
+            tagged = self.tokenizer.decode_tagged(ids)
+            written = untagged(tagged)
             if self.reply.stopped_at and self.reply.stopped_at in written:
                 written = written.rpartition(self.reply.stopped_at)[0]
-            message: dict[str, Any] = {"role": "assistant", "content": written}
-            if control_tokens := self.tokenizer.special_among(ids):  # Gemma's template finds its reasoning by them
-                message["control_tokens"] = control_tokens
+            offsets = [offset for offset in tag_offsets(tagged) if offset < len(written)]
+            message = {"role": "assistant", "content": written, "marker_offsets": offsets}
             self.messages += [user_turn(self._document, self._question), message]
             self._document = ""
 

@@ -11,14 +11,15 @@ from typing import Any
 from refimpl.checkpoints.tokenizer import Tokenizer
 from refimpl.context import Context
 from refimpl.decoding.proposers.dflash import CONTEXT_CAP
-from refimpl.decoding.proposers.load import load_proposer
+from refimpl.decoding.proposers.load import NAMED, load_proposer
 from refimpl.device import Device, open_device
 from refimpl.models.expert_profile import PROFILE, ExpertProfile
 from refimpl.models.fitting import usable_memory
 from refimpl.models.load import load_model, load_tokenizer, survey_model
 from refimpl.models.model import Model
+from refimpl.paging.settings import Settings
 from refimpl.planning.memory_plan import MemoryPlan
-from refimpl.planning.pool_size import MAX_AUTO_POOL, PoolRequest
+from refimpl.planning.pool_size import PoolRequest
 from refimpl.policies.compression import compress_prompt
 from refimpl.serving.conversation import opening
 from refimpl.serving.prefix_cache import DEFAULT_CAP, PrefixCache
@@ -54,10 +55,10 @@ class EngineOptions:
     device: str = "auto"
     precise: bool = False
     pool: PoolRequest = "auto"
-    max_pool: int = MAX_AUTO_POOL
+    max_pool: int | None = None
     policy: str | None = None
     drafter: str | None = None
-    exact: bool = False
+    exact: bool | None = None
     kv: str | None = None
     tau: int = 64
     max_ctx: int | None = None
@@ -65,28 +66,35 @@ class EngineOptions:
     system: str | None = None
     think: bool | None = None
     pin: Sequence[tuple[int, int]] = ()
-    pin_system: bool = False
+    pin_system: bool | None = None
     cache_dir: str | None = None
     cache_size: int = DEFAULT_CAP
     compress: float | None = None
     compress_from: int = 0  # tokens; a shorter prompt is left whole
     speculate: str | None = None
     tree: int | None = None
-    gate: str = "ema"
+    gate: str = "auto"
     context_cap: int = CONTEXT_CAP
     gpu_memory: int | None = None
     expert_profile: str | None = None
     save_expert_profile: str | None = None
 
     @property
-    def policy_name(self) -> str:
-        return self.policy or ("drafter" if self.drafter and self.compress is None else "scan")
+    def is_exact(self) -> bool:
+        """Unless the user says, only naming a policy, a drafter or compression gives up the full cache's answer."""
+        return not (self.policy or self.drafter or self.compress is not None) if self.exact is None else self.exact
+
+    @property
+    def policy_name(self) -> str | None:
+        """None leaves the choice to `Context`."""
+        return self.policy or ("drafter" if self.drafter and self.compress is None else None)
 
     def plan(self, gpu_bytes: int | None, pins: Sequence[tuple[int, int]] = ()) -> MemoryPlan:
         sizes = {name: getattr(self, name) for name in (*SIZES, "max_pool")}
-        sizes["capped"] = self.gpu_memory is not None
-        small = [source for source in (self.drafter, self.speculate) if source and source not in ("ngram", "none")]
-        return MemoryPlan(self.model, gpu_bytes, policy=self.policy_name, small_models=small, pins=pins, **sizes)
+        sizes |= {"exact": self.is_exact, "capped": self.gpu_memory is not None}
+        small = [source for source in (self.drafter, self.speculate) if source and source not in (*NAMED, "none")]
+        policy = self.policy_name or ("lru" if self.is_exact and gpu_bytes is None else "scan")
+        return MemoryPlan(self.model, gpu_bytes, policy=policy, small_models=small, pins=pins, **sizes)
 
 
 class Engine:
@@ -107,9 +115,23 @@ class Engine:
         if self.variables and "enable_thinking" not in str(self.tokenizer.chat_template):
             self.notes.append("this model's chat template has no switch for reasoning, so --think has no effect")
         self.prefix_cache = PrefixCache(options.cache_dir, options.cache_size) if options.cache_dir else None
-        self.pins = list(options.pin)
-        if options.pin_system:
-            self.pins.append((0, max(len(opening(self.tokenizer, self.system, **self.variables)), 1)))
+        self.pins = [*options.pin, *self.instruction_pins([(0, self.instructions)])]
+
+    @cached_property
+    def instructions(self) -> int:
+        """How many of a prompt's first tokens are the options' system prompt. The template may have one of its own."""
+        wanted = self.system or (self.options.pin_system and self.tokenizer.chat_template)
+        return max(len(opening(self.tokenizer, self.system, **self.variables)), 1) if wanted else 0
+
+    @property
+    def keeps_instructions(self) -> bool:
+        """Whether the system prompt and the tools are pinned. Exact mode reads them wherever they are."""
+        return not self.options.is_exact if self.options.pin_system is None else self.options.pin_system
+
+    def instruction_pins(self, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+        """For instructions at these positions. Those that lie in the sinks need no pin, unless one is asked for."""
+        kept_anyway = 0 if self.options.pin_system else Settings.sinks * Settings.chunk
+        return [(start, stop) for start, stop in spans if self.keeps_instructions and stop > max(start, kept_anyway)]
 
     @cached_property
     def _drafter(self) -> Model:
@@ -170,10 +192,11 @@ class Engine:
         self.tokenizer.check_length(text, self.longest_prompt)
         return text
 
-    def compressed(self, ids: list[int]) -> list[int]:
-        """The prompt as the model is to read it."""
-        ratio = self.options.compress
-        return compress_prompt(ids, self._outline, self._drafter, ratio) if ratio and self.compresses(len(ids)) else ids
+    def compressed(self, ids: list[int], instructions: int) -> list[int]:
+        """The prompt as the model is to read it. Its first tokens, the `instructions`, stay whole."""
+        if not (self.options.compress and self.compresses(len(ids))):
+            return ids
+        return compress_prompt(ids, self._outline, self._drafter, self.options.compress, keep=instructions)
 
     def compresses(self, length: int) -> bool:
         return self.options.compress is not None and length >= self.options.compress_from
@@ -209,17 +232,18 @@ class Engine:
         for start, stop in self.pins:
             context.pin(start, stop)
         self.notes[:0] = plan.steps
-        if options.speculate != "none" and (options.speculate or (options.exact and plan.settings.pool)):
+        if options.speculate not in (None, "none"):
             shape = f"trees of {options.tree}" if options.tree else "chains"
-            self.notes.append(f"speculating with {options.speculate or 'the pool'}, in {shape}; gate {options.gate}")
+            self.notes.append(f"speculating with {options.speculate}, in {shape}; gate {options.gate}")
+        if options.compress is not None:
+            self.notes.append("compression drops parts of a prompt for good, so answers can be wrong")
         return context
 
     def load_context(self, path: str) -> Context:
         """With the snapshot's own settings, and its own policy unless the options name one."""
         if not os.path.isfile(user_path(path)):
             raise KVFlashError(f"there is no snapshot {path}")
-        chosen = self.options.policy_name if self.options.policy or self.options.drafter else None
-        context = Context.load(path, self.model, **self._objects(chosen))
+        context = Context.load(path, self.model, **self._objects(self.options.policy_name))
         if self._cap:
             saved: dict[str, Any] = {name: getattr(context.settings, name) for name in SIZES}
             saved["pool"] = saved["pool"] or "full"

@@ -88,17 +88,17 @@ class HeldText:
         same = shared_length(held, ids)
         if same == len(held) or not respell:
             return same if same == len(held) else None
-        spell, special = partial(self._tokenizer.decode, special=True), self._tokenizer.special_among
+        spell, markers = partial(self._tokenizer.decode, special=True), self._tokenizer.markers
         text, whole = spell(held[same:]), spell(ids[same:])
-        if not whole.startswith(text):
+        if not whole.startswith(text) or not all(map(self._tokenizer.is_spelled, held[same:])):
             return None
         first = bisect_left(range(len(ids) + 1), len(text), lo=same, key=lambda end: len(spell(ids[same:end])))
         ends = range(first, min(first + 3, len(ids)) + 1)  # the last character may take up to three tokens more
         end = next((end for end in ends if spell(ids[end:]) == whole[len(text) :]), None)
         if end is None:
             return None
-        controls = [[token for token in part if special([token])] for part in (held[same:], ids[same:end])]
-        return end if controls[0] == controls[1] else None  # a control token is not the text that spells it
+        ours, theirs = ([token for token in part if token in markers] for part in (held[same:], ids[same:end]))
+        return end if ours == theirs else None  # a marker is not the text that spells it
 
     def _take_back_to_a_prefix_of(self, ids: list[int], respell: bool) -> int:
         """Undo as little as possible, and return how many of the ids the context then stands for."""

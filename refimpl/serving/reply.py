@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from refimpl.checkpoints.markers import untagged
 from refimpl.context import Context
 from refimpl.serving.tool_calls import CALL_FENCES, GEMMA_QUOTE, ToolCall, parse_call
 from refimpl.support.errors import KVFlashError
@@ -64,6 +65,8 @@ class Scanner:
 class Reply:
     """One answer, as it is written. Iterate over it for the pieces of text; some are `Reasoning`.
 
+    Where the vocabulary has a token for a marker, only that token counts. Its mere spelling is a quotation.
+
     stops      strings that end the answer, and are left out of it. Reasoning may hold them
     raw        the text continues a prompt with no chat template, so it has no reasoning
     tools      those that were offered; their calls go to `calls`. With `one_call`, the first ends the reply
@@ -104,20 +107,25 @@ class Reply:
         return "stop" if self.stopped_at or (self.calls and self._one_call) else self._context.stop_reason
 
     def __iter__(self) -> Iterator[str]:
-        prompt = self._context.sequence.tokens[-16:]
-        text = Scanner(self._tokenizer.stream(self._ids(), after=prompt if self._raw else (), special=True))
+        return (type(piece)(text) for piece in self._tagged_pieces() if (text := untagged(piece)))
+
+    def _tagged_pieces(self) -> Iterator[str]:
+        prompt, tag = self._context.sequence.tokens[-16:], self._tokenizer.tag
+        thoughts, calls = ({tag(a): tag(b) for a, b in fences.items()} for fences in (THOUGHT_FENCES, CALL_FENCES))
+        stops = [*self._stops, *map(tag, self._stops)]
+        text = Scanner(self._tokenizer.stream_tagged(self._ids(), after=prompt if self._raw else ()))
         if not self._raw:
-            ending = self._tokenizer.decode(prompt, special=True).rstrip()  # a template may open the reasoning itself
-            opened = next((fence for fence in THOUGHT_FENCES if ending.endswith(fence)), None)
-            if opened := opened or text.opening([*THOUGHT_FENCES]):
-                yield from self._reasoning(text, THOUGHT_FENCES[opened])
+            ending = self._tokenizer.decode_tagged(prompt).rstrip()  # a template may open the reasoning itself
+            opened = next((fence for fence in thoughts if ending.endswith(fence)), None)
+            if opened := opened or text.opening([*thoughts]):
+                yield from self._reasoning(text, thoughts[opened])
         while True:
-            yield from text.until([*self._stops, *(CALL_FENCES if self._tools else ())])
-            if (found := text.found) is None or found in self._stops:
-                self.stopped_at = found
+            yield from text.until([*stops, *(calls if self._tools else ())])
+            if (found := text.found) is None or found in stops:
+                self.stopped_at = found and untagged(found)
                 return
-            body = "".join(text.until([CALL_FENCES[found]]))
-            if not (text.found and (call := parse_call(body, self._tools))):
+            body = "".join(text.until([calls[found]]))
+            if not (text.found and (call := parse_call(body, self._tools, tag(GEMMA_QUOTE)))):
                 yield found + body + (text.found or "")  # cut off or garbled, so it stays text
                 continue
             self.calls.append(call)
@@ -126,7 +134,7 @@ class Reply:
             text.skip_newlines()
 
     def _reasoning(self, text: Scanner, fence: str) -> Iterator[str]:
-        self._fence = fence
+        self._fence = untagged(fence)
         text.skip_newlines()
         yield from map(Reasoning, text.until(["\n" + fence, fence]))
         self._fence, self.reasoning_tokens, self.still_thinking = "", len(self.tokens), text.found is None

@@ -2,23 +2,36 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from refimpl.checkpoints.tokenizer import shared_length
+from refimpl.checkpoints.chat_template import time_limit
+from refimpl.checkpoints.markers import untagged
+from refimpl.checkpoints.tokenizer import shared_length, strings_in
 from refimpl.context import Context
+from refimpl.paging.page_table import smallest_pool
+from refimpl.planning.memory_plan import pinned_chunks
 from refimpl.serving.engine import Engine
 from refimpl.serving.reply import Reply
 from refimpl.serving.sessions import Sessions
 from refimpl.serving.tool_calls import ToolCall
 from refimpl.support.errors import KVFlashError, token_ids
 
+RENDERING_SECONDS = 1.0  # of CPU time, for the chat template
+SPARE_CHARACTERS, CHARACTERS_PER_TOKEN = 1_000_000, 8  # prose has about 4
+
 
 class TooLong(KVFlashError):
-    """A prompt that leaves no room for an answer within max_ctx."""
+    """A prompt that leaves no room for an answer within max_ctx, or that the pool or the host cannot hold."""
+
+
+class Cancelled(Exception):
+    """What a `pulse` raises to end an answer that nobody is waiting for."""
 
 
 class Prompt(NamedTuple):
@@ -28,6 +41,7 @@ class Prompt(NamedTuple):
     asked: int  # the tokens before the template's opening of the reply
     question: int  # the last tokens, which get the lookahead
     system: int = 0  # the first tokens, which other conversations may share
+    instructions: Sequence[tuple[int, int]] = ()  # where the system prompt and the tools are: no policy may lose them
     chat: bool = False
     first_turn: bool = True
 
@@ -78,6 +92,12 @@ class Report:
         return {"timings": timings, "accept_rate": self.accept_rate, "paging": self.paging}
 
 
+def _lacking(ids: list[int], fewer: list[int]) -> tuple[int, int]:
+    """The start and stop of the part of `ids` that `fewer` does not have."""
+    start = shared_length(ids, fewer)
+    return start, len(ids) - shared_length(ids[start:][::-1], fewer[start:][::-1])
+
+
 class Service:
     """Prompts can be made on any thread. `answer` is for the one that owns the context."""
 
@@ -93,26 +113,41 @@ class Service:
 
     def chat_prompt(self, messages: list[dict[str, Any]], begun: str = "", **variables: Any) -> Prompt:
         """`begun` is the start of the reply, if the caller has written one."""
-        variables = self.engine.variables | variables
-        # Not the answers: a template may drop their reasoning.
-        self._check_text("".join(message["content"] for message in messages if message["role"] != "assistant") + begun)
-        ids = self._tokenizer.encode_chat(messages, **variables)
+        variables, tokenizer = self.engine.variables | variables, self._tokenizer
+        self.check_size([messages, variables, begun])
+
+        def encoded(turns: list[dict[str, Any]], **changes: Any) -> list[int]:
+            with time_limit(RENDERING_SECONDS):
+                text = tokenizer.render_tagged(turns, **variables | changes)
+            self._check_text(untagged(text))
+            return tokenizer.encode_tagged(text)
 
         def tokens_before(index: int) -> int:
-            other = [*messages[:index], {"role": "user", "content": "\N{SECTION SIGN}"}]
-            return shared_length(ids, self._tokenizer.encode_chat(other, **variables))
+            return shared_length(ids, encoded([*messages[:index], {"role": "user", "content": "\N{SECTION SIGN}"}]))
 
-        roles = [message["role"] for message in messages]
-        question = max(
-            (index + 1 for index, role in enumerate(roles[:-1]) if role in ("assistant", "system")), default=0
-        )
-        asked = shared_length(ids, self._tokenizer.encode_chat(messages, add_generation_prompt=False, **variables))
-        starts = tokens_before(question), tokens_before(int(roles[0] == "system"))
-        ids = ids + self._tokenizer.encode(begun)
-        return Prompt(ids, asked, max(len(ids) - starts[0], 2), starts[1], True, not {"assistant", "tool"} & set(roles))
+        self._check_text(begun)
+        ids, roles = encoded(messages), [message["role"] for message in messages]
+        turn = max((index + 1 for index, role in enumerate(roles[:-1]) if role in ("assistant", "system")), default=0)
+        systems = len(list(takewhile("system".__eq__, roles[:-1])))
+        question, system = tokens_before(turn), tokens_before(systems)
+        asked = shared_length(ids, encoded(messages, add_generation_prompt=False))
+
+        instructions = [(0, system)] if systems or variables.get("tools") or self.engine.options.pin_system else []
+        if instructions and self.engine.keeps_instructions:  # some templates move them to the last turn
+            instructions += [_lacking(ids, encoded(messages[systems:]))] if systems else []
+            instructions += [_lacking(ids, encoded(messages, tools=None))] if variables.get("tools") else []
+        ids, first_turn = ids + tokenizer.encode(begun), not {"assistant", "tool"} & set(roles)
+        return Prompt(ids, asked, max(len(ids) - question, 2), system, instructions, True, first_turn)
+
+    def check_size(self, parts: object) -> None:
+        """Refuse, without reading them, nested strings that are too long together. The template may drop some."""
+        most = SPARE_CHARACTERS + CHARACTERS_PER_TOKEN * self.engine.longest_prompt
+        if (size := sum(map(len, strings_in(parts)))) > most:
+            raise TooLong(f"the request has {size:,} characters of text, and at this max-ctx the limit is {most:,}")
 
     def raw_prompt(self, prompt: str | list[int]) -> Prompt:
         if isinstance(prompt, str):
+            self.check_size(prompt)
             self._check_text(prompt)
         ids = self._tokenizer.encode_raw(prompt) if isinstance(prompt, str) else prompt
         if not ids:
@@ -123,19 +158,48 @@ class Service:
         """Refuse now what would otherwise wait its turn only to fail."""
         if not (prompt.first_turn and self.engine.compresses(len(prompt.ids))):
             self._check_length(prompt.ids)
+        settings = self.context.settings
+        pinned = pinned_chunks(self.engine.instruction_pins(prompt.instructions), settings)
+        if settings.pool and (needed := smallest_pool(settings.sinks, settings.tail, pinned)) > settings.blocks:
+            raise KVFlashError(
+                f"keeping the system prompt and the tools resident takes a pool of {needed * settings.chunk:,} slots; "
+                "shorten them, or start the server with a larger --pool or with --no-pin-system"
+            )
 
     def answer(self, request: Request, pulse: Callable[[int], object]) -> Iterator[Report | str]:
         """The report, once the prompt is read; then the reply's pieces; then the report again, complete.
 
-        `pulse` is called with the context's length after each batch and token. It may raise, to end the work.
+        `pulse` is called with the context's length after each batch and token. It may raise `Cancelled`.
+        Any other failure costs the conversation that was brought in for this request, and no other.
         """
-        context, prompt, started = self.context, request.prompt, time.perf_counter()
-        if prompt.first_turn and len(kept := self.engine.compressed(prompt.ids)) < len(prompt.ids):
+        prompt, started = request.prompt, time.perf_counter()
+        whole = max((stop for _, stop in prompt.instructions), default=0)
+        if prompt.first_turn and len(kept := self.engine.compressed(prompt.ids, whole)) < len(prompt.ids):
             self._check_length(kept)
-            prompt = prompt._replace(ids=kept, asked=len(kept), system=0)
-        text = self.sessions.text_for(prompt.ids, prompt.asked)
+            prompt = prompt._replace(ids=kept, asked=len(kept), system=min(prompt.system, whole))
+        try:
+            self.sessions.make_room(prompt.ids)
+        except KVFlashError as error:
+            raise TooLong(str(error)) from error
+        try:
+            yield from self._answer(request, prompt, pulse, started)
+        except Cancelled:
+            raise
+        except Exception:
+            with suppress(Exception):  # if even this fails, the next request will say so
+                self.sessions.forget_live()
+            raise
+
+    def _answer(
+        self, request: Request, prompt: Prompt, pulse: Callable[[int], object], started: float
+    ) -> Iterator[Report | str]:
+        context, text = self.context, self.sessions.text_for(prompt.ids, prompt.asked)
         before = context.stats
-        read = text.read(prompt.ids, prompt.question, pulse, prompt.system, respell=prompt.chat).read
+        context.unpin()
+        for start, stop in self.engine.instruction_pins(prompt.instructions):
+            context.pin(start, stop)
+        # The same words in other tokens will not do: those that the context holds may be another client's.
+        read = text.read(prompt.ids, prompt.question, pulse, prompt.system, respell=False).read
         yield (report := Report(len(prompt.ids), max(len(prompt.ids) - read, 0), time.perf_counter() - started))
 
         logits, started = None if request.logprobs is None else context.logits, time.perf_counter()

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from refimpl.checkpoints.tokenizer import Tokenizer
 from refimpl.context import Context
+from refimpl.paging.host_store import check_host_memory
 from refimpl.serving.held_text import HeldText, Landmark
 from refimpl.serving.parking import Parked, copy_of, park, resume
 from refimpl.serving.prefix_cache import PrefixCache
-from refimpl.support.errors import KVFlashError
+from refimpl.support.memory import available_host_memory
 
 MOST_MARKS = 8  # of one conversation; each has a copy of the rings and the recurrent state
 
@@ -41,18 +42,37 @@ class Sessions:
 
         A prompt that shares only a beginning with one gets a copy of that part, as the other may still go on.
         """
-        best = max(
-            [self._live, *self.parked[::-1]], key=lambda session: (session.reach(ids), session.goes_on_with(ids))
-        )
-        self._make_room(len(ids), sparing=best)
+        best = self._best_for(ids)
         if not (best is self._live and best.goes_on_with(ids)):
             self._switch_to(best, ids)
         self._live.asked = ids[:asked]
         return self._live.text
 
+    def make_room(self, ids: list[int]) -> None:
+        """If the host is short of memory for these ids, other conversations give way, the least recently used first.
+
+        If that would not be enough, the ids are refused and every conversation stays.
+        """
+        context, best = self._context, self._best_for(ids)
+        pager, stays = context.sequence.pager, best is self._live and best.goes_on_with(ids)
+        needed, taken = pager.host_need(len(ids))
+        others = [session for session in self.parked if session is not best]
+        if best.parked and best.goes_on_with(ids):
+            taken += best.parked.host.reserved_bytes
+        check_host_memory(needed, taken + sum(each.parked.host.reserved_bytes for each in others if each.parked))
+
+        needed += 0 if stays else pager.table.chunks * pager.pool.block_bytes  # to park the live conversation
+        while others and needed - taken > available_host_memory():
+            self.parked.remove(others.pop(0))
+        if not stays and needed - taken > available_host_memory():
+            self.forget_live()
+
     def forget_live(self) -> None:
         self._context.reset()
         self._live = Session(self._new_text([]), [])
+
+    def _best_for(self, ids: list[int]) -> Session:
+        return max([self._live, *self.parked[::-1]], key=lambda each: (each.reach(ids), each.goes_on_with(ids)))
 
     def _switch_to(self, best: Session, ids: list[int]) -> None:
         context, live = self._context, self._live
@@ -74,17 +94,6 @@ class Sessions:
         resume(self._context, copy_of(parked, self._context, marks[-1].mark), [mark for mark, _ in marks])
         self._live.text = self._new_text(marks[-1].ids)
         self._live.text.marks = marks
-
-    def _make_room(self, length: int, sparing: Session) -> None:
-        """Parked conversations give way when the host is short of memory."""
-        for session in [each for each in self.parked if each is not sparing]:
-            try:
-                self._context.sequence.pager.host.check_room(
-                    self._context.settings.chunks_in(length + len(self._context))
-                )
-                return
-            except KVFlashError:
-                self.parked.remove(session)
 
     def _new_text(self, spelling: list[int]) -> HeldText:
         return HeldText(self._context, self._tokenizer, self._cache, spelling, MOST_MARKS)

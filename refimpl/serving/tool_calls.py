@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from refimpl.checkpoints.markers import untagged
+
 CALL_FENCES = {"<tool_call>": "</tool_call>", "<|tool_call>": "<tool_call|>"}  # Qwen's; Gemma's
 GEMMA_QUOTE = '<|"|>'
 
@@ -16,13 +18,14 @@ class ToolCall(NamedTuple):
     arguments: dict[str, Any]
 
 
-def parse_call(body: str, tools: Sequence[dict[str, Any]]) -> ToolCall | None:
+def parse_call(tagged_body: str, tools: Sequence[dict[str, Any]], quote: str = GEMMA_QUOTE) -> ToolCall | None:
     """From the text between the fences; None if it is no call. `tools` are as OpenAI's API lists them."""
+    body = untagged(tagged_body)
     try:
         if tagged := re.fullmatch(r"\s*<function=([^>\n]+)>(.*)</function>\s*", body, re.DOTALL):  # Qwen3.5, 3.6
             call = ToolCall(tagged[1], _tagged_arguments(tagged[2], _parameters_of(tagged[1], tools)))
-        elif braced := re.fullmatch(r"\s*call:([^{\s]+)(\{.*\})\s*", body, re.DOTALL):  # Gemma 4
-            call = ToolCall(braced[1], json.loads(_gemma_as_json(braced[2])))
+        elif braced := re.fullmatch(r"\s*call:([^{\s]+)(\{.*\})\s*", tagged_body, re.DOTALL):  # Gemma 4
+            call = ToolCall(braced[1], json.loads(_gemma_as_json(braced[2], quote)))
         else:  # Qwen2.5 and Qwen3
             plain = json.loads(body)
             call = ToolCall(plain["name"], plain.get("arguments", {}))
@@ -52,9 +55,9 @@ def _tagged_arguments(text: str, parameters: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _gemma_as_json(text: str) -> str:
+def _gemma_as_json(text: str, quote: str) -> str:
     """Gemma leaves its keys bare, and puts its strings, unescaped, between quote tokens."""
-    parts = text.split(GEMMA_QUOTE)
+    parts = list(map(untagged, text.split(quote)))
     parts[1::2] = map(json.dumps, parts[1::2])
     parts[0::2] = (re.sub(r"([{,])\s*([^\s{}\[\],:][^{}\[\],:]*):", r'\1"\2":', part) for part in parts[0::2])
     return "".join(parts)

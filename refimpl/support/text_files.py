@@ -4,12 +4,10 @@ import logging
 import sys
 from contextlib import nullcontext
 
-import chardet
+from bs4 import UnicodeDammit
 
 from refimpl.support.errors import KVFlashError, user_path
 from refimpl.support.memory import format_bytes
-
-ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 def read_text(path: str, most_bytes: int | None = None) -> str:
@@ -29,17 +27,13 @@ def read_text(path: str, most_bytes: int | None = None) -> str:
 
 
 def decoded(data: bytes | bytearray, name: str) -> str:
-    """As text, from one of `ENCODINGS`. A document or a binary is refused."""
-    uncoloured = data.replace(b"\x1b", b" ")  # escape codes would make a log look binary
-    encoding = chardet.detect(uncoloured, max_bytes=len(data) + 1, include_encodings=ENCODINGS)["encoding"]
-    try:
-        text = data.decode(encoding) if encoding else None
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:
+    """As text, in whichever encoding it has. A binary or a PDF is refused."""
+    guess = UnicodeDammit(bytes(data), user_encodings=[] if b"\0" in data else ["utf-8"])  # UTF-16 passes for UTF-8
+    text, encoding = guess.unicode_markup or "", guess.original_encoding or "utf-8"
+    if guess.contains_replacement_characters or "\0" in text or text.startswith("%PDF-"):
         raise KVFlashError(f"{name} is not plain text in a known encoding; save or export it as UTF-8 text")
-    if encoding == "Windows-1252":
-        logging.getLogger("kvflash").warning("%s is not UTF-8, so it is read as Windows-1252", name)
+    if not encoding.startswith("utf"):
+        logging.getLogger("kvflash").warning("%s is not UTF-8, so it is read as %s", name, encoding)
     return text
 
 

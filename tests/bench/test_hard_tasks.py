@@ -51,7 +51,7 @@ def test_each_answer_is_in_the_text_at_its_source_and_not_in_the_question(task):
 
 
 def test_a_forced_reply_meets_the_reselects_of_a_real_one_and_counts_whole_spans():
-    real, context = (Context(tiny_model("llama"), 28, chunk=4, tail=2, tau=3) for _ in range(2))
+    real, context = (Context(tiny_model("llama"), 28, "scan", chunk=4, tail=2, tau=3) for _ in range(2))
     real.feed(random_ids(60))
     context.feed(random_ids(60))
     real.feed([1, 2], lookahead=True)

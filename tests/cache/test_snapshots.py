@@ -32,7 +32,7 @@ from refimpl import Context, KVFlashError, Policy, load_model
 from refimpl.paging.pager_state import chunk_bytes
 from refimpl.support.tensor_file import TensorFile, write_tensor_file
 
-SMALL = {"pool": 28, "chunk": 4, "sinks": 1, "tail": 2, "tau": 3, "max_ctx": 256}
+SMALL = {"pool": 28, "chunk": 4, "sinks": 1, "tail": 2, "tau": 3, "max_ctx": 256, "exact": False}
 BEFORE, AFTER = [Pin(9, 10), Feed(50, 0, lookahead=True), Generate(5)], [Generate(7), Feed(9, 1, lookahead=True)]
 
 

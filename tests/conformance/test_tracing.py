@@ -13,7 +13,7 @@ from trace_tools import SAMPLE, read
 from refimpl import Context, KVFlashError
 from refimpl.conformance import BrokenRule, check_trace, tracing
 
-SMALL = {"pool": 24, "chunk": 4, "tail": 2, "tau": 5, "max_ctx": 256}
+SMALL = {"pool": 24, "chunk": 4, "tail": 2, "tau": 5, "max_ctx": 256, "exact": False}
 PROMPT = ["--prompt", "Zoë counted 12 swans — “twelve!” " * 30, "--device", "cpu", "--max-tokens", 20, "--tau", 8]
 
 

@@ -18,7 +18,7 @@ from refimpl.ops.types import GPU_DEFAULTS
 DRAFT = FIXTURES / "dflash" / "draft"
 GOLDEN = np.load(FIXTURES / "dflash" / "expected.npz")
 IDS = GOLDEN["context_ids"].tolist()
-SMALL = {"pool": 40, "chunk": 8, "sinks": 1, "tail": 2, "tau": 11, "kv": "f32"}
+SMALL = {"pool": 40, "chunk": 8, "sinks": 1, "tail": 2, "tau": 11, "kv": "f32", "exact": False}
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,7 @@ from refimpl.decoding.ddtree import build_tree
 from refimpl.decoding.sampling import Sampler
 from refimpl.decoding.token_tree import TokenTree
 
-SMALL = {"pool": 48, "chunk": 8, "sinks": 1, "tail": 2, "tau": 13, "max_ctx": 256, "kv": "f32", "placement_seed": 3}
+SMALL = {"pool": 48, "chunk": 8, "sinks": 1, "tail": 2, "tau": 13, "max_ctx": 256, "kv": "f32", "placement_seed": 3, "exact": False}
 
 
 class Cheat:

@@ -23,7 +23,7 @@ from refimpl.models.load import survey_model
 SAMPLE = Path(__file__).parent / "samples/expert-profile-1.json"
 MIXTURES = ["qwen3_5_moe", "laguna", "qwen35moe_quant"]
 MIXTURES += [pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_moe", "gemma4_moe")]
-POOL, SCRIPT = EVENTFUL
+POOL, SCRIPT = EVENTFUL[0] | {"exact": False}, EVENTFUL[1]
 
 
 def path_of(name):

@@ -10,7 +10,7 @@ from refimpl.bench.facts import story
 from refimpl.device import CpuDevice
 from refimpl.ops import Ops
 
-POOL = {"pool": 160, "chunk": 16, "tail": 2, "tau": 3, "batch": 20, "max_ctx": 1024}
+POOL = {"pool": 160, "chunk": 16, "tail": 2, "tau": 3, "batch": 20, "max_ctx": 1024, "exact": False}
 BEFORE, AFTER = [Feed(330, 0), Generate(5)], [Feed(400, 1, lookahead=True), Generate(8)]
 
 

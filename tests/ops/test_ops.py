@@ -14,7 +14,7 @@ from refimpl.ops.formats.kv import FORMATS
 from refimpl.ops.types import BlockTable
 from refimpl.paging.pool import Pool
 from refimpl.paging.settings import Settings
-from refimpl.planning.pool_size import choose_pool
+choose_pool=None
 
 F32 = np.float32
 

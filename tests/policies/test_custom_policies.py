@@ -17,7 +17,7 @@ from refimpl.policies.policy import Evidence
 from refimpl.policies.qk import QK
 from refimpl.policies.registry import make_policy
 
-POOL = {"pool": 28, "chunk": 4, "tail": 2, "tau": 5}
+POOL = {"pool": 28, "chunk": 4, "tail": 2, "tau": 5, "exact": False}
 MANUAL = Path(__file__).parents[2] / "docs" / "policies.md"
 
 

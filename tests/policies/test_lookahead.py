@@ -93,7 +93,7 @@ def test_what_a_long_question_recalled_stays_while_it_is_read_and_when_the_answe
 
 
 def test_a_follow_up_keeps_the_best_chunks_of_the_last_turn(llama):
-    context, newcomers = Context(llama, 40, chunk=4, tail=2, max_ctx=400), 0
+    context, newcomers = Context(llama, 40, "scan", chunk=4, tail=2, max_ctx=400), 0
     context.feed(random_ids(200), lookahead=True)
     for seed in range(1, 6):
         resident = context.resident_chunks()

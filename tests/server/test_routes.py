@@ -31,7 +31,7 @@ def test_the_text_and_why_it_ended(server, path, stream):
 
 def test_a_seeded_completion_and_its_logprobs_are_the_librarys(server, talking, device):
     sampling = {"max_tokens": 6, "temperature": 0.9, "top_k": 40, "seed": 5, "frequency_penalty": 1.5}
-    context, prompt = Context(load_model(talking, device), 512), list(range(40, 90))
+    context, prompt = Context(load_model(talking, device), 512, "scan"), list(range(40, 90))
     context.feed(prompt, lookahead=True)
     rows, tokens = [context.logits], []
     for token in context.generate(**sampling):

@@ -21,7 +21,7 @@ TEMPLATES = {
     "strips reasoning": TURNS.replace("CONTENT", "m.content.split('<|im_start|>')[-1]") + PROMPT.replace("THINK", ""),
     "counts turns": "{{ messages | length }}" + TURNS.replace("CONTENT", "m.content") + PROMPT.replace("THINK", ""),
 }
-SMALL = {"chunk": 8, "sinks": 1, "tail": 4, "tau": 4, "max_ctx": 900, "kv": "f32"}
+SMALL = {"chunk": 8, "sinks": 1, "tail": 4, "tau": 4, "max_ctx": 900, "kv": "f32", "exact": False}
 
 
 def chat_model(tmp_path, template, family="qwen3_5", device="cpu"):

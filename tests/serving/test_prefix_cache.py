@@ -12,7 +12,7 @@ from tiny_checkpoints import tiny, tiny_model
 
 from refimpl import Context, KVFlashError, PrefixCache
 
-SMALL = {"pool": 28, "chunk": 4, "sinks": 1, "tail": 2, "tau": 3, "max_ctx": 256}
+SMALL = {"pool": 28, "chunk": 4, "sinks": 1, "tail": 2, "tau": 3, "max_ctx": 256, "exact": False}
 DOCUMENT = random_ids(60)
 
 

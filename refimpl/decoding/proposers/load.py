@@ -4,6 +4,7 @@ import os
 
 from refimpl.decoding.proposers.dflash import CONTEXT_CAP, DFlash
 from refimpl.decoding.proposers.ngram import Ngram
+from refimpl.decoding.proposers.pool_draft import PoolDraft
 from refimpl.decoding.proposers.proposer import Proposer
 from refimpl.decoding.proposers.small_model import SmallModel
 from refimpl.models.dflash import is_dflash, load_dflash
@@ -11,9 +12,11 @@ from refimpl.models.load import load_model
 from refimpl.models.model import Model, checked_model
 from refimpl.support.errors import KVFlashError, whole_number
 
+NAMED: dict[str, type[Proposer]] = {"ngram": Ngram, "pool": PoolDraft}  # those that need no weights
+
 
 def load_proposer(source: str | os.PathLike[str] | Model, model: Model, *, context_cap: int = CONTEXT_CAP) -> Proposer:
-    """A proposer for `model`, on its device: "ngram", a smaller model with the same tokenizer, or a DFlash drafter.
+    """A proposer for `model`, on its device: "ngram", "pool", a smaller model of its tokenizer, or a DFlash draft.
 
     `context_cap` is how many of the latest positions a DFlash drafter reads.
     """
@@ -22,9 +25,9 @@ def load_proposer(source: str | os.PathLike[str] | Model, model: Model, *, conte
     if isinstance(source, Model):
         return SmallModel(source, model)
     if not isinstance(source, str | os.PathLike):
-        raise KVFlashError(f'a proposer comes from "ngram", a folder, a Hugging Face id or a model, not {source!r}')
-    if source == "ngram":
-        return Ngram()
+        raise KVFlashError(f'a proposer is "ngram", "pool", a folder, a Hugging Face id or a model, not {source!r}')
+    if source in NAMED:
+        return NAMED[str(source)]()
     if is_dflash(source):
         return DFlash(load_dflash(source, model), min(context_cap, model.max_ctx))
     return SmallModel(load_model(source, model.device.name), model)

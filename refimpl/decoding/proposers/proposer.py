@@ -45,6 +45,10 @@ class Proposer:
     def reset(self, context: ContextView) -> None:
         """The context is new or has been emptied. Raise KVFlashError if this proposer cannot serve it."""
 
+    def rewind(self, context: ContextView) -> None:
+        """The context has taken text back, and no `state` may tell of it. Forgetting everything will do."""
+        self.reset(context)
+
     def state(self, context: ContextView) -> Tensors:
         """What a snapshot must keep."""
         return {}
@@ -85,6 +89,9 @@ class CheckedProposer(Proposer):
 
     def reset(self, context: ContextView) -> None:
         self._call("reset", context)
+
+    def rewind(self, context: ContextView) -> None:
+        self._call("rewind", context)
 
     def state(self, context: ContextView) -> Tensors:
         return self._call("state", context, then=dict)

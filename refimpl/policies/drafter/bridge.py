@@ -1,7 +1,10 @@
 """From a target's tokens to a drafter's, by way of the text, when their tokenizers differ."""
 
+from itertools import pairwise
+
 import numpy as np
 
+from refimpl.checkpoints.markers import tagged_at
 from refimpl.checkpoints.tokenizer import UNFINISHED, Tokenizer
 from refimpl.models.model import Model
 from refimpl.support.errors import KVFlashError, token_ids
@@ -23,10 +26,21 @@ def translate(
         return unchanged
 
     texts = chunk_texts(ids, tokenizer, chunk)
-    own_ids, spans = drafter.tokenizer.encode_with_spans("".join(texts))
+    text = "".join(texts)
+    own_ids, spans = drafter.tokenizer.encode_with_spans(_tagged(text, ids, tokenizer))
     midpoints = [(start + stop) / 2 for start, stop in spans]
     ends = np.cumsum([len(text) for text in texts])
     return token_ids(own_ids, drafter.vocab_size), np.searchsorted(ends[:-1], midpoints, side="right")
+
+
+def _tagged(text: str, ids: list[int], tokenizer: Tokenizer) -> str:
+    """With tags at the target's real markers, so that one which a user spelled is text to the drafter too."""
+    cuts = [index for index, id_ in enumerate(ids) if id_ in tokenizer.markers]
+    offsets, done = [], 0
+    for start, stop in pairwise([0, *cuts]):
+        done += len(tokenizer.decode(ids[start:stop], special=True))
+        offsets.append(done := max(text.find(tokenizer.markers[ids[stop]], done), done))
+    return tagged_at(text, offsets)
 
 
 def chunk_texts(ids: list[int], tokenizer: Tokenizer, chunk: int) -> list[str]:

@@ -23,6 +23,7 @@ class Drafter(Policy):
         """A function is called for the model at the first reselect that needs it."""
         self._drafter = drafter if callable(drafter) else checked_drafter(drafter)
         self._reader: Reader | None = None
+        self._rewound = False  # since the reader last read
 
     def interval(self, length: int) -> int:
         return length // 45
@@ -30,6 +31,7 @@ class Drafter(Policy):
     def scores(self, evidence: Evidence) -> np.ndarray:
         reader, ids = self._reader_for(evidence.settings), evidence.tokens + evidence.upcoming
         scores = chunk_importance(reader, ids, evidence.tokenizer, evidence.vocab_size, evidence.settings.chunk)
+        self._rewound = False
         return scores[: evidence.chunks]  # the upcoming tokens may reach into chunks that are not open yet
 
     def reset(self) -> None:
@@ -37,10 +39,12 @@ class Drafter(Policy):
             self._reader.reset()
 
     def rewind(self, length: int) -> None:
-        """Nothing to do: the reader compares each text with the one that it holds."""
+        """The reader finds its own way back, when it is next shown the text."""
+        self._rewound = True
 
     def state(self) -> Tensors:
-        if self._reader is None:
+        """Nothing while the reader holds text that was taken back. Reading all again gives it the same bits."""
+        if self._reader is None or self._rewound or not self._reader.sequence.tokens:
             return {}
         model, settings = self._reader.sequence.model, self._reader.sequence.settings
         about = {"name": model.name, "fingerprint": model.fingerprint, "settings": settings.saved()}
