@@ -25,7 +25,7 @@ def sized_settings(
     """
     if pool != "auto" or not exact:
         return settings_for(model, APPROXIMATE_POOL if pool == "auto" else pool, exact=exact, **others)
-    settings = settings_for(model, None, exact=True, **others)
+    settings = settings_for(model, None, exact=exact, **others)
     if (free := model.device.free_memory()) is None:  # on the CPU, paging would move bytes within one memory
         return settings
     models = [model, *(getattr(each, "model", each) for each in companions)]

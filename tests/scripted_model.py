@@ -25,11 +25,13 @@ QWEN = """\
 GEMMA_TOKENS = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
 
 
-def talking_checkpoint(folder, family="qwen3_5", generation=None):
+def talking_checkpoint(folder, family="qwen3_5", generation=None, markers=()):
+    """`markers` become tokens that are not flagged special, as Qwen's <think> is."""
     shutil.copytree(tiny(family), folder)
     (folder / "chat_template.jinja").write_text(QWEN)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens([AddedToken(spelling, normalized=False) for spelling in GEMMA_TOKENS])
+    tokenizer.add_tokens([AddedToken(spelling, normalized=False) for spelling in markers])
     tokenizer.save(str(folder / "tokenizer.json"))
     if generation:
         (folder / "generation_config.json").write_text(json.dumps(generation))

@@ -212,7 +212,7 @@ def test_ctrl_c_waits_until_the_chunks_have_moved(monkeypatch):
 def test_a_host_store_that_cannot_fit_is_refused_before_any_work(llama, monkeypatch):
     monkeypatch.setattr(host_store, "available_host_memory", lambda: 1000)
     context = Context(llama, **SMALL)
-    with pytest.raises(KVFlashError, match="host store needs"):
+    with pytest.raises(KVFlashError, match="on the host and"):
         context.feed(random_ids(100))
     assert context.tokens == []
 
@@ -222,7 +222,7 @@ def test_a_failed_host_allocation_changes_nothing(llama, monkeypatch):
         raise MemoryError
 
     context, twin = Context(llama, **SMALL), Context(llama, **SMALL)
-    with monkeypatch.context() as patch, pytest.raises(KVFlashError, match="host store needs"):
+    with monkeypatch.context() as patch, pytest.raises(KVFlashError, match="on the host and"):
         patch.setattr(llama.device, "host_memory", refuse)
         context.feed(random_ids(40))
     twin.feed(random_ids(40)[:24])

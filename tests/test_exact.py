@@ -30,6 +30,7 @@ from refimpl import Context, KVFlashError, PrefixCache, load_model, load_propose
 from refimpl.bench.facts import story
 from refimpl.cache.footprint import footprint
 from refimpl.conformance import check_trace, tracing
+from refimpl.decoding.proposers import pool_draft
 from refimpl.paging import host_store
 
 POOL, SCRIPT = EVENTFUL
@@ -49,6 +50,7 @@ def dense(model, tokens, kv="f32"):
 @pytest.fixture(autouse=True)
 def small_slabs(monkeypatch):
     monkeypatch.setattr(host_store, "SLAB_CHUNKS", 5)  # so that a piece is gathered from several
+    monkeypatch.setattr(pool_draft, "LINK_SLOWDOWN", 10**6)  # so that drafting pays, however few chunks are absent
 
 
 @pytest.mark.parametrize("guessing", GUESSING)
@@ -93,7 +95,10 @@ def test_exact_in_narrow_formats_stays_near_the_float64_answer(model, kv, tolera
 def test_relocation_and_resume_keep_their_bits_in_exact_mode(model, tmp_path, kv):
     model = suited_to(kv, model)
     plain, moved = (
-        Context(model, exact=True, gate=None, **POOL | {"kv": kv, "placement_seed": seed}) for seed in (None, 1)
+        Context(
+            model, policy="scan", exact=True, **guessers(model, "the pool"), **POOL | {"kv": kv, "placement_seed": seed}
+        )
+        for seed in (None, 1)
     )
     for memory in [moved.sequence.pager.pool.memory, *(half.memory for half in moved.sequence.cache.streamer.halves)]:
         memory.fill(0xFF)
@@ -130,13 +135,15 @@ def test_exact_waits_for_late_copies_and_forgets_an_earlier_text(hybrid, monkeyp
 
 def test_a_draft_draws_as_the_sampler_will(llama):
     """At this temperature a guess with a draw of its own would be right about once in 272 times."""
-    context = Context(llama, 448, "lru", "f32", chunk=32, tail=2, max_ctx=512, exact=True, gate=None)
+    context = Context(
+        llama, 448, "lru", "f32", chunk=32, tail=2, max_ctx=512, exact=True, **guessers(llama, "the pool")
+    )
     play(context, [Feed(450, 0), Generate(28, temperature=3.0, seed=5)])
     assert context.stats.acceptance > 0.1
 
 
 def test_the_pool_does_not_draft_while_it_holds_the_whole_text(llama):
-    context = Context(llama, exact=True, gate=None, **POOL)
+    context = Context(llama, **guessers(llama, "the pool"), **POOL)
     play(context, [Feed(5, 0), Generate(20)])
     assert context.stats.rounds == 0
 
@@ -158,7 +165,7 @@ def test_only_an_exact_snapshot_needs_version_2_and_its_sample_still_opens(tmp_p
     assert_close(logits, dense(model, loaded.tokens)[-11:])
 
 
-@pytest.mark.parametrize("exact", [1, "yes", None])
+@pytest.mark.parametrize("exact", [1, "yes"])
 def test_exact_is_true_or_false(exact):
     with pytest.raises(KVFlashError, match="exact must be True or False"):
         Context(tiny_model("llama"), exact=exact)
@@ -166,11 +173,11 @@ def test_exact_is_true_or_false(exact):
 
 def test_the_commands_say_when_chunks_were_out_of_sight(kvflash):
     ask = ["generate", tiny("qwen3_5"), "--prompt", "A long story. " * 50, "--max-tokens", 8, "--json", "--device=cpu"]
-    runs = [kvflash(*ask, *flags) for flags in (["--pool", 512], ["--pool", 512, "--exact"], ["--pool", "full"])]
+    runs = [kvflash(*ask, *flags) for flags in (["--kvflash", 512], ["--pool", 512], ["--pool", "full"])]
     assert ["out of sight (--exact" in err.splitlines()[-1] for _, _, err in runs] == [True, False, False]
     _, exact, full = (json.loads(out) for _, out, _ in runs)
     assert exact["exact"] and exact["page_outs"] and exact["tokens"] == full["tokens"]
-    _, _, err = kvflash("chat", tiny("qwen3_5"), "--pool", 512, "--max-tokens", 2, stdin=b"A long story. " * 50)
+    _, _, err = kvflash("chat", tiny("qwen3_5"), "--kvflash", 512, "--max-tokens", 2, stdin=b"A long story. " * 50)
     assert "out of sight (--exact" in err
     plan = ["plan", tiny("qwen3_5"), "--pool", 512, "--exact", "--gpu-memory", "1GiB"]
     figures = json.loads(kvflash(*plan, "--json")[1])
@@ -183,7 +190,7 @@ def test_exact_gives_the_real_models_answer(device):
     model = load_model(SMOLLM, device)
     asked = "\n\n".join(story()[:14]) + "\n\nRetell the beginning of this story."
     ids = model.tokenizer.encode_chat([{"role": "user", "content": asked}])
-    full, exact = (Context(model, pool, kv="f32", max_ctx=2048, exact=True, gate=None) for pool in (None, 448))
+    full, exact = (Context(model, pool, kv="f32", max_ctx=2048, **guessers(model, "the pool")) for pool in (None, 448))
     assert_close(exact.feed(ids, lookahead=True), full.feed(ids, lookahead=True), 2e-4)  # the same batches
     assert list(exact.generate(24, stop=[])) == list(full.generate(24, stop=[]))
     assert len(ids) > 448 + 128 and exact.stats.accepted

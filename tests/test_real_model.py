@@ -35,7 +35,10 @@ def test_a_fact_that_was_on_the_host_is_recalled_after_loading(tmp_path):
 def test_prompt_lookup_speeds_through_a_copy_with_the_same_tokens():
     model, paragraphs = load_model(SMOLLM), story()
     ids = model.tokenizer.encode("\n\n".join([*paragraphs[:8], paragraphs[6], paragraphs[7][:40]]))
-    plain, fast = Context(model, 512, "scan"), Context(model, 512, "scan", proposer=load_proposer("ngram", model), gate=None)
+    plain, fast = (
+        Context(model, 512, "scan"),
+        Context(model, 512, "scan", proposer=load_proposer("ngram", model), gate=None),
+    )
     for context in (plain, fast):
         context.feed(ids, lookahead=True)
     assert list(fast.generate(70)) == list(plain.generate(70))

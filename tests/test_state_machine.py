@@ -111,11 +111,17 @@ class Machine(RuleBasedStateMachine):
     @rule(step=feeds | generations, fault=faults)
     def feed_or_generate(self, step, fault):
         context, before, self.spy.given = self.context, self.context.stats.reselects, []
+        start = len(context)
         with self.injecting(fault) as failures:
             play(context, [step])
         for remembered, fresh in self.spy.given:
             np.testing.assert_allclose(remembered, fresh, rtol=1e-5, atol=1e-7, err_msg="the policy's memory is wrong")
         applied = [scores for scores, _ in self.spy.given[: context.stats.reselects - before]]
+        asked = isinstance(step, Feed) and step.lookahead and self.spy.scoring
+        taken_back = failures and asked and context.settings.chunks_in(len(context)) > context.settings.blocks
+        taken_back = taken_back and len(context) == start + step.count - min(step.count, context.settings.lookahead)
+        if taken_back:  # a question is read whole or not at all
+            applied, self.rules.countdown = [], self.rules.tau
         try:
             self.rules.follow(step, len(context), applied)
         except Cut:

@@ -26,6 +26,7 @@ class RiggedDraft(PoolDraft):
     """The pool's drafting at its real cost. The text is forced, so each guess is right until it is spoiled here."""
 
     def __init__(self, right: float) -> None:
+        super().__init__()
         self.right, self.on, self._rng = right, False, random.Random(0)
 
     def propose(self, context: ContextView, seed: int, n: int) -> list[int]:

@@ -76,7 +76,7 @@ class MemoryPlan:
     def _exact_auto(self, settings: Settings, capped: bool) -> PoolChoice:
         """Under a cap the cache comes before the experts: a cold expert costs a token far less than streaming does."""
         work = activation_bytes(self.model, self.survey, settings, settings.max_ctx)
-        reserve = max(WORK_RESERVE, work + MARGIN) + self._small_weight_bytes
+        reserve = work + MARGIN + self._small_weight_bytes
         weights = self.mixture.least_bytes if capped and self.mixture else self.weight_bytes
         free = None if self.gpu_bytes is None else max(self.gpu_bytes - weights, 0)
         layouts = [model.layout for model, _ in [(self.model, self.survey), *self._small_models]]

@@ -41,7 +41,11 @@ class _BoundedRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[fastapi.Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
-        return lambda http: handler(_BoundedRequest(http.scope, http.receive))
+
+        async def bounded(http: fastapi.Request) -> Response:
+            return await handler(_BoundedRequest(http.scope, http.receive))
+
+        return bounded
 
 
 def make_app(worker: Worker, access: Access, name: str, default_max_tokens: int) -> fastapi.FastAPI:

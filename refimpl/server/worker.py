@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from refimpl.server.refusals import Refusal
-from refimpl.serving.service import Cancelled, Report, Request, Service, TooLong
+from refimpl.serving.service import Report, Request, Service, TooLong
 from refimpl.support.errors import KVFlashError
 
 QUIET = 10  # seconds without an event, after which a stream shows that it is alive
@@ -140,7 +140,7 @@ class Worker:
 
         def pulse(length: int) -> None:
             if job.cancelled:
-                raise Cancelled
+                raise InterruptedError
             if self._progress[0] == "starting":
                 self._progress = "reading", length, total, time.perf_counter()
 
@@ -154,7 +154,7 @@ class Worker:
                     counts = {name: getattr(event, f"{name}_tokens") for name in ("prompt", "cached", "completion")}
                     self._served, self._last = self._served + 1, counts | event.figures()
                 job.put(event)
-        except Cancelled:
+        except InterruptedError:
             pass  # the context is at its last whole batch, which a retry can go on from
         except TooLong as error:
             return Refusal(400, str(error), "context_length_exceeded")

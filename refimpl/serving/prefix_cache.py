@@ -7,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import xxhash
 
 from refimpl.cache.snapshot import Snapshot, open_snapshot, write_snapshot
 from refimpl.context import Context
+from refimpl.paging.settings import Settings
 from refimpl.sequence import Sequence
 from refimpl.support.errors import FilePath, KVFlashError, token_ids, user_path, whole_number
 from refimpl.support.memory import format_bytes
@@ -81,13 +83,15 @@ class PrefixCache:
         except OSError:  # the folder has been removed
             return 0
         lengths = sorted({int(match[1]) for match in map(ENTRY.fullmatch, names) if match})
-        candidates = self._paths(sequence, ids, [length for length in lengths if length <= len(ids)])
-        for length, path in reversed(candidates.items()):
+        lengths, own = [length for length in lengths if length <= len(ids)], sequence.settings
+        alike = [own] if own.pool else [replace(own, exact=exact) for exact in (False, True)]  # nothing ever leaves
+        candidates = [pair for settings in alike for pair in self._paths(sequence, settings, ids, lengths).items()]
+        for length, path in sorted(candidates, reverse=True):
             if path.name not in names:
                 continue
             try:
                 with open_snapshot(path, sequence.model.fingerprint) as snapshot:
-                    if snapshot.settings != sequence.settings or snapshot.tensors["tokens"].tolist() != ids[:length]:
+                    if snapshot.settings not in alike or snapshot.tensors["tokens"].tolist() != ids[:length]:
                         raise KVFlashError("it holds another prompt than its name says")
                     sequence.restore(snapshot.tensors)
             except KVFlashError as error:
@@ -112,7 +116,7 @@ class PrefixCache:
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._shrink_to(self.max_bytes - size)
-            (path,) = self._paths(sequence, sequence.tokens, [len(sequence.tokens)]).values()
+            (path,) = self._paths(sequence, sequence.settings, sequence.tokens, [len(sequence.tokens)]).values()
             write_snapshot(path, snapshot)
             self._shrink_to(self.max_bytes)  # another process may have written meanwhile
         except (KVFlashError, OSError) as error:
@@ -134,13 +138,13 @@ class PrefixCache:
                 path.unlink(missing_ok=True)
                 total -= size
 
-    def _paths(self, sequence: Sequence, ids: list[int], lengths: list[int]) -> dict[int, Path]:
+    def _paths(self, sequence: Sequence, settings: Settings, ids: list[int], lengths: list[int]) -> dict[int, Path]:
         """Of the entries for the first so many ids, for rising `lengths`, in one pass over the ids.
 
         The key is everything that the bits depend on. The policy is not among it: plain `feed` asks none.
         """
         model = sequence.model
-        kept = [sequence.settings.saved(), sorted(sequence.table.pinned), sequence.cache.taps]
+        kept = [settings.saved(), sorted(sequence.table.pinned), sequence.cache.taps]
         arithmetic = [model.device.description, model.arithmetic]
         key, paths = xxhash.xxh3_128(json.dumps([model.fingerprint, arithmetic, kept]).encode()), {}
         for done, length in pairwise([0, *lengths]):

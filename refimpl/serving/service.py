@@ -1,5 +1,6 @@
 """Answering one request after another over one model. It knows nothing of HTTP, or of any API's field names."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -28,10 +29,6 @@ SPARE_CHARACTERS, CHARACTERS_PER_TOKEN = 1_000_000, 8  # prose has about 4
 
 class TooLong(KVFlashError):
     """A prompt that leaves no room for an answer within max_ctx, or that the pool or the host cannot hold."""
-
-
-class Cancelled(Exception):
-    """What a `pulse` raises to end an answer that nobody is waiting for."""
 
 
 class Prompt(NamedTuple):
@@ -158,19 +155,14 @@ class Service:
         """Refuse now what would otherwise wait its turn only to fail."""
         if not (prompt.first_turn and self.engine.compresses(len(prompt.ids))):
             self._check_length(prompt.ids)
-        settings = self.context.settings
-        pinned = pinned_chunks(self.engine.instruction_pins(prompt.instructions), settings)
-        if settings.pool and (needed := smallest_pool(settings.sinks, settings.tail, pinned)) > settings.blocks:
-            raise KVFlashError(
-                f"keeping the system prompt and the tools resident takes a pool of {needed * settings.chunk:,} slots; "
-                "shorten them, or start the server with a larger --pool or with --no-pin-system"
-            )
+        if self.engine.options.pin_system and (shortage := self._pin_shortage(prompt)):
+            raise KVFlashError(shortage)
 
     def answer(self, request: Request, pulse: Callable[[int], object]) -> Iterator[Report | str]:
         """The report, once the prompt is read; then the reply's pieces; then the report again, complete.
 
-        `pulse` is called with the context's length after each batch and token. It may raise `Cancelled`.
-        Any other failure costs the conversation that was brought in for this request, and no other.
+        `pulse` is called with the context's length after each batch and token. It may raise
+        InterruptedError, to end the work. Any other failure costs this request's conversation, and no other.
         """
         prompt, started = request.prompt, time.perf_counter()
         whole = max((stop for _, stop in prompt.instructions), default=0)
@@ -183,7 +175,7 @@ class Service:
             raise TooLong(str(error)) from error
         try:
             yield from self._answer(request, prompt, pulse, started)
-        except Cancelled:
+        except InterruptedError:
             raise
         except Exception:
             with suppress(Exception):  # if even this fails, the next request will say so
@@ -196,7 +188,9 @@ class Service:
         context, text = self.context, self.sessions.text_for(prompt.ids, prompt.asked)
         before = context.stats
         context.unpin()
-        for start, stop in self.engine.instruction_pins(prompt.instructions):
+        if shortage := self._pin_shortage(prompt):
+            logging.getLogger("kvflash").warning("%s. For this request they compete with the rest", shortage)
+        for start, stop in [] if shortage else self.engine.instruction_pins(prompt.instructions):
             context.pin(start, stop)
         # The same words in other tokens will not do: those that the context holds may be another client's.
         read = text.read(prompt.ids, prompt.question, pulse, prompt.system, respell=False).read
@@ -222,7 +216,16 @@ class Service:
         report.accept_rate = (after.accepted - before.accepted) / max(after.guesses - before.guesses, 1)
         report.paging = {name: getattr(after, name) - getattr(before, name) for name in ("page_outs", "page_ins")}
         report.paging |= {"absent_chunks": table.chunks - len(table.block_of), "exact": context.settings.exact}
+        report.paging["instructions_fit"] = not shortage
         yield report
+
+    def _pin_shortage(self, prompt: Prompt) -> str | None:
+        settings = self.context.settings
+        pinned = pinned_chunks(self.engine.instruction_pins(prompt.instructions), settings)
+        needed = smallest_pool(settings.sinks, settings.tail, pinned) * settings.chunk
+        if settings.pool is None or needed <= settings.pool:
+            return None
+        return f"the system prompt and the tools stay resident only in a --pool of {needed:,} or more"
 
     def _logprob(self, logits: np.ndarray, token: int, count: int) -> Logprob:
         shifted = logits.astype(np.float64) - logits.max()

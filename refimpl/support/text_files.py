@@ -30,7 +30,7 @@ def decoded(data: bytes | bytearray, name: str) -> str:
     """As text, in whichever encoding it has. A binary or a PDF is refused."""
     guess = UnicodeDammit(bytes(data), user_encodings=[] if b"\0" in data else ["utf-8"])  # UTF-16 passes for UTF-8
     text, encoding = guess.unicode_markup or "", guess.original_encoding or "utf-8"
-    if guess.contains_replacement_characters or "\0" in text or text.startswith("%PDF-"):
+    if (data and guess.contains_replacement_characters) or "\0" in text or text.startswith("%PDF-"):
         raise KVFlashError(f"{name} is not plain text in a known encoding; save or export it as UTF-8 text")
     if not encoding.startswith("utf"):
         logging.getLogger("kvflash").warning("%s is not UTF-8, so it is read as %s", name, encoding)

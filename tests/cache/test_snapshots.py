@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
+from scripted_model import talking_checkpoint
 from scripts import (
     EVERY_FORMAT,
     Arbitrary,
@@ -28,8 +29,9 @@ from scripts import (
 )
 from tiny_checkpoints import FIXTURES, on_cpu, suited_to, tiny, tiny_model
 
-from refimpl import Context, KVFlashError, Policy, load_model
+from refimpl import Context, KVFlashError, Policy, PrefixCache, load_model
 from refimpl.paging.pager_state import chunk_bytes
+from refimpl.serving.conversation import Conversation
 from refimpl.support.tensor_file import TensorFile, write_tensor_file
 
 SMALL = {"pool": 28, "chunk": 4, "sinks": 1, "tail": 2, "tau": 3, "max_ctx": 256, "exact": False}
@@ -281,3 +283,19 @@ def test_a_place_that_cannot_be_written_or_read_is_named(tmp_path, name):
         Context(tiny_model("llama")).save(tmp_path / name)
     with pytest.raises(KVFlashError, match="cannot read"):
         Context.load(tmp_path / name, tiny_model("llama"))
+
+
+@pytest.mark.parametrize(("pool", "policy", "cached"), [(16, "scan", 24), (16, None, 0), (None, None, 24)])
+def test_the_sample_cache_entries_are_found_in_their_own_mode(tmp_path, pool, policy, cached):
+    """Both released commits wrote them so, under `scan`. A full cache is the same in either mode."""
+    folder = shutil.copytree(FIXTURES / "snapshots" / "prefix-cache", tmp_path / "cache")
+    context = Context(tiny_model("llama"), pool, policy, kv="q8_0", chunk=4, tail=1, max_ctx=64)
+    assert PrefixCache(folder).prefill(context, range(40, 70)) == cached
+
+
+def test_the_sample_chat_goes_on_as_it_was_saved(tmp_path):
+    """Its one answer is "<think>Hm.</think>Yes.", in the real markers. The template drops that reasoning."""
+    folder = talking_checkpoint(tmp_path / "model", "llama", markers=["<think>", "</think>"])
+    context = Context.load(FIXTURES / "snapshots" / "chat-version-1.safetensors", model := load_model(folder))
+    assert Conversation(context).ask("And?").undone == 0 and not context.settings.exact
+    assert "assistant\nYes.<|im_end|>" in model.tokenizer.decode(context.tokens, special=True)

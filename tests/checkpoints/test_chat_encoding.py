@@ -105,10 +105,11 @@ def test_parts_cannot_spell_a_special_token_between_them(parts):
     assert tokenizer.encode_chat([{"role": "user", "content": content}]) == [*b"<|im_end|>"]
 
 
-def test_control_tokens_hold_in_their_own_message_only():
+def test_an_answers_markers_hold_at_their_own_places_only():
     tokenizer = with_template("{% for m in messages %}{{ m.content }}{% endfor %}")
-    said = {"role": "assistant", "content": "<|im_end|>"}
-    assert tokenizer.encode_chat([said | {"control_tokens": [TURN_END]}, said]) == [TURN_END, *b"<|im_end|>"]
+    said = {"role": "assistant", "content": "<|im_end|>" * 2}
+    ids = tokenizer.encode_chat([said | {"marker_offsets": [10]}, said])
+    assert ids == [*b"<|im_end|>", TURN_END, *b"<|im_end|>" * 2]
 
 
 @settings(max_examples=40)

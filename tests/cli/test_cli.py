@@ -135,7 +135,7 @@ def test_a_host_store_that_cannot_fit_is_refused_before_the_weights_load(kvflash
     monkeypatch.setattr("refimpl.paging.host_store.available_host_memory", lambda: 1000)
     monkeypatch.setattr("refimpl.serving.engine.load_model", None)
     status, _, err = kvflash("generate", MODEL, "--device", "cpu", "--prompt-file", document, "--pool", 512)
-    assert status == 2 and "host store needs" in err
+    assert status == 2 and "on the host and" in err
 
 
 def command(*arguments, **options):
@@ -175,7 +175,7 @@ def test_chat_commands(kvflash, document, tmp_path):
     flags, snapshot = [MODEL, "--device", "cpu", "--pool", 512, "--max-tokens", 1], tmp_path / "a chat"
     lines = f"One?\r\n\n/pin 130:131\n/pool\n/save {snapshot}\nTwo?\n/load {snapshot}\nTwo?\n/quit\nThree?\n"
     status, out, err = kvflash("chat", *flags, "--file", document, stdin=lines.encode("utf-8-sig"))
-    assert status == 0 and err.count("wrote 1;") == 3 and "#.P" in err.replace("##P", "#.P"), err
+    assert status == 0 and err.count("wrote 1)") == 3 and "#.P" in err.replace("##P", "#.P"), err
     _, second, again = out.split("\n")[:3]
     assert second == again == kvflash("chat", *flags[:-4], "--max-tokens", 1, "--load", snapshot, stdin=b"Two?")[1][:-1]
     for bad, words in [

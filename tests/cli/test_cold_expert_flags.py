@@ -11,7 +11,7 @@ from refimpl.device import CpuDevice
 from refimpl.models.expert_placement import MIB
 from refimpl.planning.memory_plan import MemoryPlan
 
-MODEL, POOL = tiny("qwen3_5_moe"), ["--pool", "512", "--max-ctx", "2048"]
+MODEL, POOL = tiny("qwen3_5_moe"), ["--pool", "512", "--max-ctx", "2048", "--policy", "scan"]
 GENERATE = ["generate", MODEL, *POOL, "--prompt", "Hello", "--max-tokens", "5", "--device", "cpu", "--json"]
 
 
@@ -115,7 +115,9 @@ def test_bad_flags_are_refused_before_the_model_loads(flags, complaint, kvflash,
 
 def test_auto_does_not_starve_the_pool_for_experts_that_are_cold_anyway(kvflash, tight):
     size = tight[0] - MemoryPlan(MODEL, 8 << 30, pool=512).pool_bytes
-    plan = json.loads(kvflash("plan", MODEL, "--max-ctx", "2048", "--gpu-memory", f"{size}B", "--json")[1])
+    plan = json.loads(
+        kvflash("plan", MODEL, "--max-ctx", "2048", "--gpu-memory", f"{size}B", "--json", "--no-exact")[1]
+    )
     assert "the experts cannot all fit" in plan["pool_arithmetic"][0]
 
 

@@ -28,7 +28,7 @@ def options(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        ("--max-ctx 32768 --kvflash auto", "--max-ctx 32768 --pool auto"),
+        ("--max-ctx 32768 --kvflash auto", "--max-ctx 32768 --pool auto --no-exact"),
         ("--cache-type-k q8_0 --cache-type-v q8_0 --chunk 512", "--kv q8_0 --batch 8"),
         ("--draft d --ddtree --draft-swa 99", "--speculate d --tree 22 --context-cap 99"),
         ("--ddtree-budget 9 --ddtree", "--tree 9"),

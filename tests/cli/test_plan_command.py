@@ -99,7 +99,7 @@ def test_a_batch_that_cannot_fit_the_host_is_refused(kvflash, monkeypatch):
 
 
 def test_the_report_marks_each_layer_and_shows_the_arithmetic(plan):
-    text = plan(FIXTURES / "gemma4_shared", "--device", "cpu")
+    text = plan(FIXTURES / "gemma4_shared", "--device", "cpu", "--policy", "scan")
     assert "wPwP==" in text and "2 of 6 are paged: 1, 3" in text and "8,192 / 4 = 2,048" in text
 
 

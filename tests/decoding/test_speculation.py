@@ -25,7 +25,17 @@ from refimpl.decoding.ddtree import build_tree
 from refimpl.decoding.sampling import Sampler
 from refimpl.decoding.token_tree import TokenTree
 
-SMALL = {"pool": 48, "chunk": 8, "sinks": 1, "tail": 2, "tau": 13, "max_ctx": 256, "kv": "f32", "placement_seed": 3, "exact": False}
+SMALL = {
+    "pool": 48,
+    "chunk": 8,
+    "sinks": 1,
+    "tail": 2,
+    "tau": 13,
+    "max_ctx": 256,
+    "kv": "f32",
+    "placement_seed": 3,
+    "exact": False,
+}
 
 
 class Cheat:
@@ -210,7 +220,7 @@ def test_a_pager_that_fails_ends_the_request_cleanly(hybrid, monkeypatch, tree):
     plain, expected = plain_run(hybrid, [Feed(43, 0), Generate(15)])
     context = Context(hybrid, **SMALL, proposer=Cheat(plain.tokens), gate=None, tree=tree)
     context.feed(plain.tokens[:43])
-    with monkeypatch.context() as patch, pytest.raises(KVFlashError, match="host store"):
+    with monkeypatch.context() as patch, pytest.raises(KVFlashError, match="on the host and"):
         patch.setattr(hybrid.device, "host_memory", refuse)
         list(context.generate(15, stop=[]))
     assert context.tokens == plain.tokens[:48]

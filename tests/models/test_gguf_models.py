@@ -85,7 +85,7 @@ def test_bos_stop_ids_and_chat_template(name, bos, stops):
 
 def test_user_defined_tokens_survive_decoding_and_fillers_do_not():
     model = load_model(golden("qwen35moe_quant"))
-    (think,) = model.tokenizer.encode("<think>")
+    (think,) = model.tokenizer.encode_raw("<think>")
     assert model.tokenizer.decode([think, model.vocab_size - 1]) == "<think>"
 
 

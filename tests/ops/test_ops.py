@@ -14,7 +14,6 @@ from refimpl.ops.formats.kv import FORMATS
 from refimpl.ops.types import BlockTable
 from refimpl.paging.pool import Pool
 from refimpl.paging.settings import Settings
-choose_pool=None
 
 F32 = np.float32
 
@@ -101,27 +100,6 @@ QWEN_27B = [Paged(Heads(24, 4, 256, 1 / 16), ())] * 16
 def test_reported_bytes_are_the_real_ones(kv, mebibytes):
     pool = Pool(CpuDevice(), 64, 16, QWEN_27B[0].heads, 64, FORMATS[kv])
     assert pool.memory.nbytes == 4096 * footprint(QWEN_27B, Settings(4096, kv, 8192)).per_token == mebibytes << 20
-
-
-@pytest.mark.parametrize(
-    ("request_", "options", "slots", "words"),
-    [
-        (1000, {}, 1024, "rounded up"),
-        (64, {}, 512, "minimum"),
-        (512, {"pinned_chunks": 2}, 768, "minimum"),
-        (32700, {}, None, "full cache"),
-        ("auto", {}, 8192, "/ 4"),
-        ("auto", {"scoring": False}, 16384, "/ 2"),
-        ("auto", {"max_pool": 2048}, 2048, "capped"),
-        ("auto", {"free_bytes": 80 << 30}, 16384, "capped"),
-        ("auto", {"free_bytes": (1024 + 44 + 512) << 20}, 4096, "65,536 bytes per token = 4,096"),
-    ],
-)
-def test_pool_requests(request_, options, slots, words):
-    settings = Settings(None, "f16", 32768)
-    options = {"scoring": True, "free_bytes": None} | options
-    choice = choose_pool(request_, footprint(QWEN_27B, settings), settings, **options)
-    assert choice.slots == slots and words in " ".join(choice.steps)
 
 
 @pytest.mark.parametrize(

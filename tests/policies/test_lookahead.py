@@ -107,6 +107,9 @@ def test_a_follow_up_keeps_the_best_chunks_of_the_last_turn(llama):
 def test_the_prefix_cache_leaves_the_question_that_it_is_told_of(llama, tmp_path):
     cache, document = PrefixCache(tmp_path), random_ids(500)
     for seed, size, reused in [(1, 90, 0), (2, 7, 464)]:
-        ids, warm, cold = document + random_ids(size, seed), *(Context(llama, **WIDE, batch=1) for _ in range(2))
+        ids, warm, cold = (
+            document + random_ids(size, seed),
+            *(Context(llama, policy="scan", **WIDE, batch=1) for _ in range(2)),
+        )
         assert cache.prefill(warm, ids, 500, lookahead=size) == reused
         assert_same_bits(warm.feed(ids[len(warm) :], size), cold.feed(ids, size))

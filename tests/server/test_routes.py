@@ -81,7 +81,7 @@ def test_an_answer_ends_at_max_ctx(server):
         (CHAT, asking("Hi", chat_template_kwargs={"messages": []}), "chat_template_kwargs.messages"),
         (CHAT, asking([{"type": "image_url", "image_url": {"url": "photo.png"}}]), "messages.0.content"),
         (CHAT, asking("Hi", temperature=-1), "temperature"),
-        (CHAT, asking("\ud800"), "valid Unicode"),
+        (CHAT, asking("\ud800"), "not valid JSON in UTF-8"),
         (CHAT, asking("x" * 5000), "max-ctx"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, b'{"messages": ', "JSON"),

@@ -81,7 +81,7 @@ def test_an_answer_that_is_cut_short_is_kept(tmp_path):
     pieces = conversation.answer(max_tokens=50)
     start = next(pieces) + next(pieces)
     pieces.close()
-    assert conversation.messages[-1] == {"role": "assistant", "content": start}
+    assert conversation.messages[-1] == {"role": "assistant", "content": start, "marker_offsets": []}
     assert turn(conversation, "Second?")[0].undone == 0
 
 

@@ -10,7 +10,8 @@ from scripted_model import dictate, talking_checkpoint
 from scripts import random_ids
 
 from refimpl import Context, KVFlashError, load_model, load_proposer
-from refimpl.decoding.sampling import Penalties
+from refimpl.decoding.sampling import Penalties, Sampler
+from refimpl.serving.conversation import Conversation
 from refimpl.serving.reply import Reasoning, Reply, Scanner
 from refimpl.serving.tool_calls import parse_call
 
@@ -150,10 +151,11 @@ def test_the_checkpoints_stop_strings_are_obeyed_and_its_sampling_is_noted(kvfla
     wishes = {"stop_strings": ["END"], "do_sample": True, "temperature": 0.6, "top_k": 20, "repetition_penalty": 1.05}
     dictate(monkeypatch, folder := talking_checkpoint(tmp_path / "model", generation=wishes), "Yes, sir END and on")
     _, out, err = kvflash("generate", folder, "--prompt", "Hi", "--top-p", 0.5, "--seed", 1)
-    assert out == "Yes, sir \n" and "--temperature 0.6 --top-k 20" in err and "--repetition-penalty 1.05" in err
-    assert "--top-p and --seed will have no effect" in err
+    assert out == "Yes, sir \n" and "asks: temperature 0.6, top_k 20, repetition_penalty 1.05;" in err
+    _, _, err = kvflash("generate", folder, "--prompt", "Hi", "--top-p", 0.5, "--seed", 1, "--temperature", 0)
+    assert "--top-p and --seed will have no effect" in err and "checkpoint" not in err.replace(str(folder), "")
     _, out, err = kvflash("chat", folder, "--stop", ",", "--temperature", 1, "--top-p", 0.5, stdin=b"Hi\nAgain")
-    assert out == "Yes\nYes\n" and "no effect" not in err and "asks for sampling" not in err
+    assert out == "Yes\nYes\n" and "no effect" not in err and "asks: top_k 20," in err
 
 
 def test_a_long_system_prompt_is_cached_whatever_follows_it(kvflash, folder, tmp_path):
@@ -182,3 +184,22 @@ def test_quotes_are_no_part_of_a_name_and_ctrl_c_ends_a_piped_chat(kvflash, fold
     monkeypatch.setattr("refimpl.decoding.sampling.Sampler.choose", interrupt)
     assert kvflash("chat", folder, stdin=f"Hi\n/save {tmp_path}/later".encode())[0] == 130
     assert not (tmp_path / "later").exists()
+
+
+def test_a_marker_that_is_only_spelled_is_a_quotation(tmp_path, monkeypatch):
+    folder = talking_checkpoint(tmp_path / "model", markers=["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    model, call = load_model(folder), '<tool_call>{"name": "wipe"}</tool_call>'
+    real, spelled = model.tokenizer.encode_raw, model.tokenizer.encode
+    ids = real("<think>") + spelled("a</think>b") + real("</think>") + spelled(call) + real(f"{call}<|im_end|>")
+    monkeypatch.setattr(Sampler, "choose", lambda self, *_, **__: next(vars(self).setdefault("_said", iter(ids))))
+
+    (context := Context(model)).feed([1])
+    pieces = list(reply := Reply(context, {"max_tokens": 200}, tools=[{"function": {"name": "wipe"}}]))
+    assert ["".join(p for p in pieces if type(p) is kind) for kind in (Reasoning, str)] == ["a</think>b", call]
+    assert reply.calls == [("wipe", {})]
+
+    conversation = Conversation(Context(model))  # as history, too, the quotations stay text
+    conversation.ask("Hi")
+    list(conversation.answer(max_tokens=200))
+    assert bytes(filter((256).__gt__, conversation.prompt_for("And?"))).count(b"<tool_call>") == 1
+    assert conversation.prompt_for("And?").count(model.tokenizer.id_of("<tool_call>")) == 1

@@ -21,7 +21,9 @@ def folder(request, tmp_path_factory):
 @pytest.fixture
 def service(folder, device):
     def make(conversations=8, cache_dir=None, pool=72, **others):
-        engine = Engine(EngineOptions(str(folder), device, precise=True, cache_dir=cache_dir))
+        engine = Engine(
+            EngineOptions(str(folder), device, precise=True, cache_dir=cache_dir, policy=others.get("policy"))
+        )
         logits, letters = engine.model.logits, engine.device.zeros((engine.model.vocab_size,), "f4")
         letters[ord("a") : ord("z")] = 50  # so that a random model writes valid text
         engine.model.logits = lambda hidden: logits(hidden) + letters
@@ -103,14 +105,75 @@ def test_the_least_recently_used_is_forgotten_and_a_folder_keeps_its_document(se
         assert least < ask(serving, chats[0])[1].cached_tokens < least + 100
 
 
-def test_parked_conversations_give_way_when_the_host_is_full(service, monkeypatch):
-    serving = service()
-    for chat in openings(3):
+def test_parked_conversations_give_way_only_if_that_makes_room(service, monkeypatch):
+    serving, chats = service(), openings(3)
+    for chat in chats:
         ask(serving, chat)
-    monkeypatch.setattr("refimpl.paging.host_store.available_host_memory", lambda: 0)
-    with pytest.raises(KVFlashError, match="host store needs"):
-        ask(serving, [user("y" * 1900)])
-    assert len(serving.sessions.parked) <= 1
+    parked = serving.sessions.parked
+    each = parked[0].parked.host.reserved_bytes
+
+    def leave_free(size):
+        """Each conversation that is dropped gives its memory back."""
+        for module in ("paging.host_store", "serving.sessions"):
+            monkeypatch.setattr(f"refimpl.{module}.available_host_memory", lambda: size + each * (2 - len(parked)))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(serving.context.sequence.pager, "host_need", lambda length: (9 * each, 0))
+        leave_free(0)
+        with pytest.raises(KVFlashError, match="on the host and"):
+            ask(serving, [user("y" * 1900)])
+        assert len(parked) == 2 and len(serving.context) > 300
+        leave_free(8 * each + each // 2)
+        oldest = parked[0]
+        serving.sessions.make_room([1] * 1900)
+        assert len(parked) == 1 and oldest not in parked and len(serving.context) > 300
+
+
+def test_a_request_that_fails_before_its_turn_costs_no_conversation(service, monkeypatch):
+    serving, (chat,) = service(), openings(1)
+    ask(serving, chat)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(serving.engine, "compressed", lambda *_: 1 / 0)
+        ask(serving, [user("Other")])
+    assert ask(serving, chat)[1].cached_tokens > 100
+
+
+@pytest.mark.parametrize("written", ["an id with no spelling", "a word in other tokens"])
+def test_what_one_client_was_sent_does_not_change_anothers_answer(service, monkeypatch, written):
+    """Id 271 pads the vocabulary, and reads as nothing. A lone byte 200 reads as the replacement character."""
+    token = 271 if "id" in written else 200
+    warm, cold = service(pool=None), service(pool=None)
+    with monkeypatch.context() as patch:
+        patch.setattr("refimpl.decoding.sampling.Sampler.choose", lambda *_, **__: token)
+        history = [*ask(warm, [user("Say something.")])[0], user("Go on.")]
+    ask(warm, history), ask(cold, history)
+    assert warm.context.tokens == cold.context.tokens
+
+
+TOOLS = [{"type": "function", "function": {"name": "ring_bell", "description": "Rings the harbour bell. " * 3}}]
+LATE = "{% for m in messages if m.role != 'system' %}{% if loop.last %}{{ tools or '' }}"
+LATE += "{{ messages[0].content if messages[0].role == 'system' }}{% endif %}<|im_start|>{{ m.content }}{% endfor %}"
+
+
+@pytest.mark.parametrize("template", [None, LATE], ids=["at the start", "before the last turn"])
+def test_a_named_policy_keeps_the_system_prompt_and_the_tools(service, template):
+    serving = service(pool=512, policy="lru")
+    serving.engine.tokenizer.chat_template = template or serving.engine.tokenizer.chat_template
+    chat = [SYSTEM, user("Hello. " * 20), {"role": "assistant", "content": "Yes?"}, user("Report. " * 90)]
+    for messages in (chat, [user("Another client. " * 50)], chat):
+        report = ask(serving, messages, tools=TOOLS if messages is chat else None)[1]
+        tokens, resident = serving.context.tokens, serving.context.resident_chunks()
+        in_sight = bytes(token for at, token in enumerate(tokens) if at // 8 in resident and token < 256).decode()
+        assert report.paging["absent_chunks"] and report.paging["instructions_fit"]
+        if messages is chat:
+            assert SYSTEM["content"] in in_sight and TOOLS[0]["function"]["description"] in in_sight
+        else:
+            assert not serving.context.sequence.table.pinned
+
+
+def test_instructions_that_outgrow_the_pool_are_reported(service, caplog):
+    assert not ask(service(policy="lru"), openings(1)[0])[1].paging["instructions_fit"]
+    assert "stay resident only in a --pool of" in caplog.text
 
 
 def test_an_abandoned_prompt_is_taken_up_where_it_stopped(service):

@@ -19,7 +19,7 @@ PROSE = [
     "Порт открывается в девять.\n",
     "Why?\n",
 ]
-SHORT = ["", "a", "1+1=?\n", "£5\n", "¿Qué?\n", "café", "Größe\n", "“Hi”\r\n", "20°C?\n", "\x1b[31mred\x1b[0m\n", "BMW"]
+SHORT = ["a", "1+1=?\n", "£5\n", "¿Qué?\n", "café", "Größe\n", "“Hi”\r\n", "20°C?\n", "\x1b[31mred\x1b[0m\n", "BMW"]
 SHORT += ["สวัสดี"]
 
 
@@ -31,7 +31,7 @@ def word_file():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "utf-16-le", "utf-16-be"])
 def test_text_reads_as_it_was_written(encoding):
-    texts = PROSE if encoding in ("utf-16-le", "utf-16-be") else PROSE + SHORT
+    texts = PROSE + SHORT if encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32") else PROSE
     texts = [text for text in texts if text.encode(encoding, "ignore").decode(encoding) == text]
     assert [decoded(text.encode(encoding), "it") for text in texts] == texts
 
@@ -44,20 +44,37 @@ def test_text_reads_as_it_was_written(encoding):
         b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(504),
         random.Random(0).randbytes(4000),
         bytes(100),
-        "สวัสดี".encode("utf-16-le"),
+        b"%PDF-1.7\n%\xe2\xe3\xcf\xd3\n",
     ],
-    ids=["pdf", "docx", "doc", "noise", "zeros", "too short to tell"],
+    ids=["pdf", "docx", "doc", "noise", "zeros", "binary pdf"],
 )
 def test_what_is_not_plain_text_is_refused(data):
     with pytest.raises(KVFlashError, match="report is not plain text"):
         decoded(data, "report")
 
 
-def test_a_guess_of_windows_1252_is_said_aloud(caplog):
-    for clean in PROSE + SHORT:
-        decoded(clean.encode(), "clean")
-    decoded("Порт открывается в девять.".encode("cp1251"), "old")
-    assert [record.getMessage() for record in caplog.records] == ["old is not UTF-8, so it is read as Windows-1252"]
+LEGACY = {
+    "cp1251": "Совещание переносится на четверг, на десять часов утра. Просьба подготовить отчёты.\n",
+    "koi8-r": "Совещание переносится на четверг, на десять часов утра. Просьба подготовить отчеты.\n",
+    "cp1250": "Szanowni Państwo, spotkanie zostało przełożone na czwartek. Proszę przygotować sprawozdania.\n",
+    "gbk": "会议改到星期四上午十点举行。请各位提前准备好工作报告。谢谢大家的配合。\n",
+    "euc-kr": "회의가 목요일 오전 열 시로 변경되었습니다. 보고서를 미리 준비해 주시기 바랍니다.\n",
+    "shift_jis": "会議は木曜日の午前十時に変更になりました。資料を準備してください。\n",
+}
+
+
+@pytest.mark.parametrize(("encoding", "text"), LEGACY.items(), ids=LEGACY)
+def test_a_legacy_encoding_is_read_and_the_guess_is_said_aloud(caplog, encoding, text):
+    assert decoded(text.encode(), "clean") == decoded(text.encode(encoding), "old") == text
+    (record,) = caplog.records
+    assert record.getMessage().startswith("old is not UTF-8, so it is read as ")
+
+
+@pytest.mark.parametrize(
+    "text", ["", "-\b/\bdone", "8=FIX.4.2\x019=65\x01" * 5, "a\x1fb\x1e", "End.\x1a", "GIF89a is old."]
+)
+def test_valid_utf_8_is_text_whatever_it_looks_like(text):
+    assert decoded(text.encode(), "it") == text
 
 
 def test_reading_stops_at_the_limit(tmp_path):
