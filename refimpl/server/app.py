@@ -16,7 +16,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response, StreamingR
 
 from refimpl.server.anthropic_api import Messages
 from refimpl.server.guard import Access, Guard
-from refimpl.server.limits import read_json
+from refimpl.server.limits import MOST_IDS, MOST_VALUES, read_json
 from refimpl.server.openai_api import ChatCompletion, Completion
 from refimpl.server.refusals import Refusal
 from refimpl.server.worker import Job, Worker
@@ -31,7 +31,9 @@ REFUSED: Any = {"4XX": {"description": "An error, in the format of the route's A
 class _BoundedRequest(fastapi.Request):
     async def json(self) -> Any:
         try:
-            return read_json(await self.body(), "the body")
+            return read_json(
+                await self.body(), "the body", MOST_IDS if self.url.path == "/v1/completions" else MOST_VALUES
+            )
         except KVFlashError as error:  # FastAPI would hide the reason of any other kind
             raise HTTPException(400, str(error)) from error
 

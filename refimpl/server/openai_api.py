@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, StrictBool, TypeAdapter
 
 from refimpl.checkpoints.tokenizer import UNFINISHED
 from refimpl.server.fields import Count, Items, Sampling, Stop, Stops, Strict, TemplateSwitches, TextPart, text_of
-from refimpl.server.limits import read_json
+from refimpl.server.limits import check_shape, read_json
 from refimpl.serving.reply import Reasoning
 from refimpl.serving.service import Logprob, Report, Request, Service
 from refimpl.support.errors import KVFlashError
@@ -150,7 +150,9 @@ class ChatCompletion(OpenAIRequest):
         if self.reasoning_effort:
             variables["enable_thinking"] = self.reasoning_effort != "none"
         variables |= self.chat_template_kwargs.model_dump(exclude_none=True)
-        service.check_size([call.function.arguments for message in self.messages for call in message.tool_calls])
+        arguments = [call.function.arguments for message in self.messages for call in message.tool_calls]
+        service.check_size(arguments)
+        check_shape(",".join(arguments).encode(), "the JSON in the tool calls' arguments")
         prompt = service.chat_prompt([message.for_template() for message in self.messages], **variables)
         sampling = self.sampling(service, default_max_tokens)
         if self.max_completion_tokens is not None:

@@ -149,6 +149,8 @@ class Service:
         ids = self._tokenizer.encode_raw(prompt) if isinstance(prompt, str) else prompt
         if not ids:
             raise KVFlashError("the prompt is empty")
+        if len(ids) > self.engine.longest_prompt:
+            self._check_length(ids)
         return Prompt(token_ids(ids, self.context.model.vocab_size), len(ids), max(len(ids), 2))
 
     def check(self, prompt: Prompt) -> None:
