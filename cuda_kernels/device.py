@@ -83,9 +83,9 @@ class GpuDevice:
         return pack(matrix)
 
     def random_quantised(
-        self, format: str, shape: tuple[int, ...], deviation: float, seed: int, exact: bool = False
+        self, format: str, shape: tuple[int, ...], deviation: float, seed: int, unrounded: bool = False
     ) -> Array:
-        return random_packed(format, shape, deviation, seed, exact)
+        return random_packed(format, shape, deviation, seed, unrounded)
 
     def take_apart(self, stack: Array) -> Apart:
         return take_apart(stack)

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-if not hasattr(np, "row_stack"):  # NumPy 2.5 dropped this alias, and numba-cuda 0.30 still looks it up
-    vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+import cuda_kernels.workarounds  # noqa: F401
 
+# isort: split
 from numba import config
 from numba import cuda as numba_cuda
 

@@ -1,16 +1,16 @@
-"""KVFlash: an LLM's KV cache in a fixed pool. These names are the public interface; `context.py` is the way in."""
+"""KVFlash: an LLM's KV cache in a fixed pool. These names are the public interface; start reading at `minimal.py`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from refimpl.context import Context
-    from refimpl.decoding.proposers.load import load_proposer
-    from refimpl.decoding.proposers.proposer import Proposer
+    from refimpl.decoding.speculation.proposers.load import load_proposer
+    from refimpl.decoding.speculation.proposers.proposer import Proposer
     from refimpl.models.expert_profile import ExpertProfile
     from refimpl.models.load import load_model
     from refimpl.policies.policy import Policy
-    from refimpl.serving.prefix_cache import PrefixCache
+    from refimpl.prefix_cache import PrefixCache
     from refimpl.support.errors import KVFlashError
 
 __all__ = [
@@ -30,10 +30,10 @@ _MODULES = {
     "ExpertProfile": "models.expert_profile",
     "KVFlashError": "support.errors",
     "Policy": "policies.policy",
-    "PrefixCache": "serving.prefix_cache",
-    "Proposer": "decoding.proposers.proposer",
+    "PrefixCache": "prefix_cache",
+    "Proposer": "decoding.speculation.proposers.proposer",
     "load_model": "models.load",
-    "load_proposer": "decoding.proposers.load",
+    "load_proposer": "decoding.speculation.proposers.load",
 }
 
 

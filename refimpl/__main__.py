@@ -2,7 +2,7 @@
 
 import sys
 
-from refimpl.cli.main import main
+from refimpl.app.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

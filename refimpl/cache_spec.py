@@ -81,4 +81,4 @@ class Cache(Protocol):
         """`ops.delta_rule` on a Recurrent layer's state."""
 
     def leave_layer(self, layer: int, hidden: Array) -> None:
-        """Show the residual stream [T, E] as it leaves a layer, for whoever is watching."""
+        """Report a layer's output, the residual stream [T, E], to a debugger or a DFlash proposer."""

@@ -1,4 +1,4 @@
-"""The one loop that joins a model, its caches and a policy. This is the place to start reading."""
+"""The one loop that joins a model, its caches and a policy. `minimal.py` is the same in miniature."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -8,23 +8,22 @@ from typing import Any, Literal
 
 import numpy as np
 
-from refimpl.cache.recent import NO_TAPS
 from refimpl.cache.snapshot import Snapshot, open_snapshot, write_snapshot
 from refimpl.decoding.gates import make_gate
-from refimpl.decoding.proposers.pool_draft import PoolDraft
 from refimpl.decoding.sampling import Penalties, Sampler
-from refimpl.decoding.speculator import Speculator, checked_proposer
+from refimpl.decoding.speculation.speculator import make_stepper, saved_proposer
 from refimpl.defaults import default_policy, default_proposer, sized_settings
 from refimpl.models.model import Model, checked_model
 from refimpl.paging.listener import Listener
+from refimpl.paging.page_table import PageTable
 from refimpl.policies.policy import Evidence
 from refimpl.policies.registry import BUILT_IN, make_policy
-from refimpl.sequence import Mark, Sequence
+from refimpl.sequence import Mark, Parked
 from refimpl.support.errors import FilePath, KVFlashError, token_ids, whole_number
 from refimpl.support.interrupts import uninterrupted
 from refimpl.support.tensor_file import nest, unnest
 
-# For a snapshot that says no more than its sequence does, as a prefix cache's entries do.
+# The details of a snapshot that has none, such as an entry of the prefix cache.
 DEFAULT_DETAILS: dict[str, Any] = {
     "policy": "scan", "countdown": None, "notes": {}, "proposer": None, "gate": "ema", "tree": None
 }  # fmt: skip
@@ -108,9 +107,9 @@ class Context:
         if policy is None:
             policy = default_policy(self.settings, proposer) if drafter is None else "drafter"
         self._policy = make_policy(policy, drafter)
-        guesser, self._gate = checked_proposer(proposer, tree), make_gate(gate, isinstance(proposer, PoolDraft))
-        self.sequence = Sequence(model, self.settings, taps=guesser.taps if guesser else NO_TAPS)
-        self._speculator = Speculator(self.sequence, guesser, self._gate, tree) if guesser else None
+        self._gate = make_gate(gate, proposer)
+        self._stepper = make_stepper(model, self.settings, proposer, self._gate, tree)
+        self.sequence = self._stepper.sequence
         self.listen(Listener())
         self.reset()
 
@@ -119,8 +118,7 @@ class Context:
         with uninterrupted():
             self._policy.reset()
             self.sequence.reset()
-            if self._speculator:
-                self._speculator.reset(self)
+            self._stepper.reset(self)
             self._countdown: int | None = None  # generated tokens until the next reselect
             self.notes: dict[str, Any] = {}  # the caller's own JSON values, kept in snapshots
             self._reselects, self._rescoring_seconds = 0, 0.0
@@ -135,6 +133,21 @@ class Context:
     @property
     def tokens(self) -> list[int]:
         return list(self.sequence.tokens)
+
+    def tokens_from(self, start: int) -> list[int]:
+        """`tokens[start:]`, without copying the rest."""
+        return self.sequence.tokens[start:]
+
+    @property
+    def page_table(self) -> PageTable:
+        """A copy, so changing it changes nothing."""
+        return self.sequence.table.copy()
+
+    def check_room(self, length: int) -> None:
+        self.sequence.check_room(length)
+
+    def host_need(self, length: int) -> tuple[int, int]:
+        return self.sequence.pager.host_need(length)
 
     @property
     def logits(self) -> np.ndarray | None:
@@ -164,7 +177,7 @@ class Context:
             page_ins=pager.event_counts["page_in"],
             reselects=self._reselects,
             rescoring_seconds=self._rescoring_seconds,
-            **(self._speculator.counts if self._speculator else {}),
+            **self._stepper.counts,
         )
 
     def pin(self, start: int, stop: int) -> None:
@@ -173,7 +186,7 @@ class Context:
         stop = whole_number("a pin's stop", stop, least=start + 1)
         if stop > self.settings.max_ctx:
             raise KVFlashError(f"cannot pin up to {stop:,}: max_ctx is {self.settings.max_ctx:,}")
-        self._drop_guesses()
+        self._stepper.drop_guesses()
         self.sequence.pager.pin(start, stop)
 
     def unpin(self, start: int = 0, stop: int | None = None) -> None:
@@ -183,7 +196,7 @@ class Context:
         self.sequence.pager.unpin(start, min(stop, self.settings.max_ctx))
 
     def listen(self, listener: Listener) -> None:
-        """Tell this listener, and no other, of every move from now on."""
+        """Report every move of the pager to this listener, in place of the last one."""
         self.listener = self.sequence.pager.listener = listener
 
     def feed(
@@ -205,7 +218,7 @@ class Context:
             raise KVFlashError("the prompt is empty; give at least one token")
         probed = min(self.settings.probed(lookahead), len(ids))
         self.sequence.check_room(len(self) + len(ids))
-        self._drop_guesses()
+        self._stepper.drop_guesses()
 
         rows: list[np.ndarray] = []
 
@@ -252,8 +265,7 @@ class Context:
 
     def mark(self) -> Mark:
         """A point that `rewind` can return to, any number of times, until a rewind or a reset goes back past it."""
-        if self._speculator:
-            self._speculator.verifier.settle()
+        self._stepper.settle()
         return self.sequence.mark()
 
     def rewind(self, mark: Mark) -> None:
@@ -261,24 +273,37 @@ class Context:
         self.sequence.check_mark(mark)
         with uninterrupted():
             self._policy.rewind(mark.length)
-            self._drop_guesses()
+            self._stepper.drop_guesses()
             self.sequence.rewind(mark)
-            if self._speculator:
-                self._speculator.proposer.rewind(self)
+            self._stepper.rewind(self)
             self._countdown = None
 
     def keep_best(self, scores: dict[int, float]) -> None:
         """Reselect by scores that a policy gave earlier. A chunk that has none ranks last."""
-        self._drop_guesses()
+        self._stepper.drop_guesses()
         if scores and not self.sequence.table.all_resident:
             interval, chunks = self._interval(), range(self.sequence.table.chunks)
             with uninterrupted():
                 self.sequence.pager.reselect([scores.get(chunk, np.nan) for chunk in chunks], lookahead=True)
                 self._restart_countdown(interval)
 
+    def park(self) -> Parked:
+        """Set the text aside on the host, and leave the context empty."""
+        self._stepper.settle()
+        with uninterrupted():
+            parked = self.sequence.park()
+            self.reset()
+        return parked
+
+    def resume(self, parked: Parked, marks: list[Mark]) -> None:
+        """Fill an empty context from `park`, and make these marks of that text valid again."""
+        with uninterrupted():
+            self.sequence.unpark(parked, marks)
+            self.rewind(parked.end)
+
     def save(self, path: FilePath) -> None:
         """Write a snapshot, from which `load` goes on with the same bits. A failure leaves an older one whole."""
-        speculation, proposer_state = self._speculator.state(self) if self._speculator else ({}, {})
+        speculation, proposer_state = self._stepper.state(self)
         tensors = self.sequence.state() | nest("policy", self._policy.state()) | nest("proposer", proposer_state)
         own = {"policy": self._policy.name, "countdown": self._countdown, "notes": self.notes, "gate": self._gate.name}
         details = DEFAULT_DETAILS | own | speculation
@@ -304,19 +329,11 @@ class Context:
                 raise KVFlashError(
                     f"it was saved with the custom policy {saved['policy']}; give it (policy= or --policy)"
                 )
-            if proposer is None and not saved["proposer"]:
-                proposer = False  # or exact mode would bring its own
-            elif proposer is None and saved["proposer"] == PoolDraft.__name__:
-                proposer = PoolDraft()
-            elif proposer is None:
-                raise KVFlashError(
-                    f"it was saved with the proposer {saved['proposer']}; give it (proposer=, --speculate)"
-                )
+            proposer = saved_proposer(saved["proposer"]) if proposer is None else proposer
             others = {"drafter": drafter, "proposer": proposer, "gate": saved["gate"], "tree": saved["tree"]}
             policy = saved["policy"] if policy is None else policy
             context = cls(model, policy=policy, **asdict(snapshot.settings), **others)
-            if context._speculator:
-                context._speculator.restore(context, saved, unnest("proposer", tensors))
+            context._stepper.restore(context, saved, unnest("proposer", tensors))
             context.sequence.restore(tensors)
             if context.policy_name == saved["policy"]:
                 context._policy.restore(unnest("policy", tensors))
@@ -329,8 +346,7 @@ class Context:
         self, max_tokens: int, sampler: Sampler, penalties: Penalties, stop_ids: frozenset[int]
     ) -> Iterator[int]:
         self.stop_reason = None
-        if self._speculator:
-            self._speculator.begin(max_tokens, sampler)
+        self._stepper.begin(max_tokens, sampler)
         for wanted in range(max_tokens, 0, -1):
             if len(self) == self.settings.max_ctx:
                 self.stop_reason = "max_ctx"
@@ -347,15 +363,12 @@ class Context:
         if self._countdown == 0:
             self._reselect(upcoming=[])
         with self._counting_down() as countdown:
-            if self._speculator:
-                self._speculator.run(self, token, room=min(wanted, countdown))
-            else:
-                self.sequence.run([token])
+            self._stepper.run(self, token, room=min(wanted, countdown))
         return token
 
     def _reselect(self, upcoming: list[int]) -> None:
         """Ask the policy for scores and make the best chunks resident. Skipped or not, the countdown restarts."""
-        self._drop_guesses()
+        self._stepper.drop_guesses()
         interval, scores = self._interval(), None
         if self._policy.scoring and not self.sequence.table.all_resident:
             queries = self.sequence.probe(upcoming) if upcoming else self.sequence.latest_queries(self.settings.recent)
@@ -371,7 +384,7 @@ class Context:
 
     @contextmanager
     def _whole_question(self, count: int) -> Iterator[None]:
-        """A question that a policy has seen is read whole or not at all, as its scores would tell of the rest."""
+        """Rewind a half-read question on failure. The policy's scores and state would reveal its unread part."""
         seen = count and self._policy.scoring and not self.sequence.table.all_resident
         mark = self.sequence.mark(far=count > self.settings.recent) if seen else None
         try:
@@ -388,7 +401,7 @@ class Context:
 
     @contextmanager
     def _counting_down(self) -> Iterator[int]:
-        """Gives the tokens left until the next reselect. The block's token counts if it got in, even after a Ctrl-C."""
+        """Wraps one step, and gives the tokens left until a reselect. An added token counts, even after a Ctrl-C."""
         countdown, length = self._countdown or self._restart_countdown(self._interval()), len(self)
         try:
             yield countdown
@@ -396,11 +409,6 @@ class Context:
             if len(self) > length:
                 self._countdown = countdown - 1
                 self.listener.generated()
-
-    def _drop_guesses(self) -> None:
-        """End an open round of speculation, whose guesses hold only for this text and these resident chunks."""
-        if self._speculator:
-            self._speculator.verifier.drop_guesses()
 
     def _interval(self) -> int:
         return max(self.settings.tau, self._policy.interval(len(self)))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from refimpl.cache.footprint import WORK_RESERVE, largest_pool
-from refimpl.decoding.proposers.pool_draft import PoolDraft
+from refimpl.decoding.speculation.proposers.pool_draft import PoolDraft
 from refimpl.models.model import Model
 from refimpl.ops.types import GPU_DEFAULTS
 from refimpl.paging.settings import Settings

@@ -51,7 +51,7 @@ class Device(Protocol):
         """A matrix, or a stack of experts, still quantised. A GPU reorders its bytes, so slice it first."""
 
     def random_quantised(
-        self, format: str, shape: tuple[int, ...], deviation: float, seed: int, exact: bool = False
+        self, format: str, shape: tuple[int, ...], deviation: float, seed: int, unrounded: bool = False
     ) -> Array:
         """Random weights around 0, as `upload_quantised` would return them."""
 
@@ -100,11 +100,11 @@ class Device(Protocol):
         """Call `work` now or, inside a `replayable`, at this point of every replay. It may launch what it likes."""
 
     def compile_ahead(self, occasion: str, rehearse: Callable[[], None]) -> None:
-        """The first time for an `occasion`, a GPU calls `rehearse` to compile its kernels side by side. None is run."""
+        """Compile in parallel the kernels that `rehearse` would launch, without running them; once per `occasion`."""
 
 
 class CpuDevice:
-    """The host, playing the device too: its "device" arrays are those that a GPU would hold."""
+    """The CPU as a device. Its "device" arrays are ordinary ones: those that a GPU would hold."""
 
     name = "cpu"
     description = "CPU (NumPy)"
@@ -142,9 +142,9 @@ class CpuDevice:
         return matrix
 
     def random_quantised(
-        self, format: str, shape: tuple[int, ...], deviation: float, seed: int, exact: bool = False
+        self, format: str, shape: tuple[int, ...], deviation: float, seed: int, unrounded: bool = False
     ) -> Array:
-        return replace(random_matrix(format, shape, deviation, seed), exact=exact)
+        return replace(random_matrix(format, shape, deviation, seed), unrounded=unrounded)
 
     def take_apart(self, stack: Array) -> Apart:
         return take_apart(stack)

@@ -1,10 +1,10 @@
-"""One model with its caches, reading one text: feed, and rewind."""
+"""One model reading one text through its caches: running a batch, and rewinding."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
@@ -14,6 +14,7 @@ from refimpl.cache.model_cache import ModelCache, Watcher
 from refimpl.cache.recent import NO_TAPS, Recent, Taps
 from refimpl.models.model import Model, checked_model
 from refimpl.ops.types import Array
+from refimpl.paging.host_store import HostStore
 from refimpl.paging.page_table import PageTable
 from refimpl.paging.pager_state import pager_state, restore_pager
 from refimpl.paging.settings import Settings
@@ -56,7 +57,7 @@ def _allocate(model: Model, settings: Settings, watcher: Watcher | None, taps: T
 
 
 def _forward(model: Model, cache: ModelCache) -> tuple[Array, Array]:
-    """The batch that the cache has been readied for -> its hidden states [T, E], and its last token's logits [V]."""
+    """Run the batch given to `cache.begin_batch` -> its hidden states [T, E], and its last token's logits [V]."""
     hidden = model.forward(cache.ids, cache)
     return hidden, model.logits(hidden[-1:])[0]
 
@@ -72,11 +73,25 @@ class Mark:
     buffers: dict[str, Array]
 
 
-START = Mark(0, [], {}, None, {"recurrent": np.zeros((), np.float32)})  # of every sequence
+START = Mark(0, [], {}, None, {"recurrent": np.zeros((), np.float32)})  # the empty text
+
+
+class Parked(NamedTuple):
+    """A text that has been set aside on the host, so that the pool can serve another."""
+
+    host: HostStore
+    tokens: list[int]
+    end: Mark  # which has its rings and recurrent state
+    chunk_size: int
+
+    def up_to(self, mark: Mark) -> "Parked":
+        """A copy of the text before one of its marks."""
+        host = self.host.copy(-(-mark.length // self.chunk_size))
+        return Parked(host, self.tokens[: mark.length], mark, self.chunk_size)
 
 
 class Sequence:
-    """One model reading one text. It takes its ids on trust, and knows nothing of policies, sampling or guesses."""
+    """One model reading one text. It does not check its ids, and knows nothing of policies or sampling."""
 
     def __init__(self, model: Model, settings: Settings, watcher: Watcher | None = None, taps: Taps = NO_TAPS) -> None:
         self.model, self.settings, self.device = model, settings, model.device
@@ -131,8 +146,8 @@ class Sequence:
             yield len(self.tokens)
 
     def run(self, ids: list[int], rows: list[np.ndarray] | None = None) -> None:
-        """One batch. If it fails, it has not happened. `rows` is given the logits after each token, on the host."""
-        with self.whole_or_not_at_all(len(ids)):
+        """Run one batch; a failure changes nothing. Each token's logits [V] are appended to `rows`, if it is given."""
+        with self.atomic_batch(len(ids)):
             self.cache.begin_batch(ids)
             hidden, last = self._decode[self.cache.streams]() if len(ids) == 1 else _forward(self.model, self.cache)
             logits = last.copy()  # a graph writes the same place next time
@@ -144,8 +159,8 @@ class Sequence:
                 self.logits = logits
 
     def mark(self, far: bool = True) -> Mark:
-        """A `far` mark copies every fixed buffer to the host. A near one reaches `settings.recent` tokens, for which
-        the rings have room, so it copies only the recurrent state, and on the device.
+        """A point to rewind to. A `far` mark copies the rings and the recurrent state to the host. A near one allows
+        a rewind of `settings.recent` tokens at most. The rings have room for those, so it copies only the state.
         """
         buffers = self.cache.fixed_buffers()
         if far:
@@ -169,9 +184,18 @@ class Sequence:
             self.marks -= {later for later in self.marks if later.length > mark.length}
             self.logits = None if mark.logits is None else self.device.upload(mark.logits)
 
+    def park(self) -> Parked:
+        end = self.mark()
+        return Parked(self.pager.give_up_text(), list(self.tokens), end, self.settings.chunk)
+
+    def unpark(self, parked: Parked, marks: list[Mark]) -> None:
+        """Give an empty sequence the text, with nothing resident. A rewind to `parked.end` then brings that back."""
+        self.pager.host, self.table.length, self.tokens = parked.host, len(parked.tokens), parked.tokens
+        self.marks |= {parked.end, *marks}
+
     @contextmanager
     def tentatively(self, count: int) -> Iterator[None]:
-        """Whatever is fed inside the block, `count` tokens at most, is taken back after it."""
+        """Rewind whatever is fed inside the `with`, which must be `count` tokens at most."""
         mark = self.mark(far=count > self.settings.recent)
         try:
             yield
@@ -180,13 +204,13 @@ class Sequence:
 
     def probe(self, ids: list[int]) -> Array:
         """Run the ids for their queries alone, and take everything else back -> [L, len(ids), H, D]."""
-        pieces, kept = [], self.cache.queries.size
+        parts, kept = [], self.cache.queries.size
         with self.tentatively(len(ids)):
             for first in range(0, len(ids), kept):
-                for _ in self.feed(piece := ids[first : first + kept]):
+                for _ in self.feed(part := ids[first : first + kept]):
                     pass
-                pieces.append(self.latest_queries(len(piece)))
-        return np.concatenate(pieces, axis=1)
+                parts.append(self.latest_queries(len(part)))
+        return np.concatenate(parts, axis=1)
 
     def state(self) -> Tensors:
         """All that a snapshot needs. The chunks are fetched as they are written, so write it at once."""
@@ -206,12 +230,12 @@ class Sequence:
             self.tokens, self.logits = tokens, logits
 
     @contextmanager
-    def whole_or_not_at_all(self, count: int) -> Iterator[None]:
-        """Around a batch of `count` tokens. If they do not get added, the caches go back to where they were."""
+    def atomic_batch(self, count: int) -> Iterator[None]:
+        """Wraps a batch of `count` tokens. Unless they are added, the caches are rolled back."""
         length, kept = len(self.tokens), []
         before = self.table  # an eviction replaces the table with a copy, so this one keeps what was resident
         try:
-            if count > self.settings.chunk:  # these rings have no room for more that might be taken back
+            if count > self.settings.chunk:  # the batch could overwrite rows that a rollback needs
                 kept = [(ring.buffer, ring.buffer.copy()) for ring in (self.cache.queries, self.cache.features)]
             yield
         except MemoryError as error:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from refimpl.bench.parity import Trace, compare, trace_kvflash
+from refimpl.bench.engine.parity import Trace, compare, trace_kvflash
 
 FIXTURES = Path(__file__).parent / "fixtures" / "models"
 VARIANTS = sorted(folder.name for folder in FIXTURES.iterdir())

@@ -14,7 +14,7 @@ from planted_bugs import BUGS
 from scripts import Witness
 from tiny_checkpoints import FAMILIES, tiny_model
 
-from refimpl.cli.main import main
+from refimpl.app.cli.main import main
 
 # Seeded, so a failure is the same on every machine. `--hypothesis-profile deep` searches harder, and at random.
 seeded = settings(

@@ -111,7 +111,7 @@ BUGS = {
     ),
     "copy-not-awaited": Bug("paging.pager:Pager.adopt", "self.device.await_copies()", "pass", MACHINE, NOT_CLOSE),
     "failed-batch-kept": Bug(
-        "sequence:Sequence.whole_or_not_at_all",
+        "sequence:Sequence.atomic_batch",
         "self.pager.rewind(length, before.resident(), before.scores)",
         "self.table.length = length",
         "test_context.py::test_a_failure_in_mid_batch_leaves_the_last_completed_batch",
@@ -135,7 +135,7 @@ BUGS = {
         NOT_CLOSE,
     ),
     "rejected-guesses-in-the-state": Bug(
-        "decoding.verifier:Verifier.settle",
+        "decoding.speculation.verifier:Verifier.settle",
         "if guesses.calls and len(nodes) < size:",
         "if not self._tree.is_chain:",
         MACHINE,

@@ -235,7 +235,7 @@ def test_late_copies_are_waited_for_and_a_chunk_goes_to_the_host_once(monkeypatc
     model, script = tiny_model("llama"), [Feed(60, 0, lookahead=True), Generate(40)]
     expected = play(Context(model, **SMALL | {"batch": batch}), script)
     monkeypatch.setattr(model, "device", Unreliable(model.device))
-    monkeypatch.setattr(staging, "BATCH_CHUNKS", 3)
+    monkeypatch.setattr(staging, "GROUP_CHUNKS", 3)
     context = Context(model, **SMALL | {"batch": batch})
     assert_same_bits(play(context, script), expected)
     assert model.device.outs == len(context.sequence.pager.host.held) < context.stats.page_outs

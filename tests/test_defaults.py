@@ -11,10 +11,10 @@ from scripts import EVENTFUL, Feed, Generate, assert_same_bits, play, random_ids
 from tiny_checkpoints import SMOLLM, tiny, tiny_model
 
 from refimpl import Context, KVFlashError, load_model, load_proposer
+from refimpl.app.serving.sampling_defaults import sampling_for
 from refimpl.bench.facts import story
 from refimpl.cache.footprint import WORK_RESERVE, cache_bytes
-from refimpl.decoding.proposers import pool_draft
-from refimpl.serving.sampling_defaults import sampling_for
+from refimpl.decoding.speculation.proposers import pool_draft
 
 POOL, SCRIPT = EVENTFUL
 MODEL = tiny("qwen3_5")

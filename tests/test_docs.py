@@ -14,13 +14,13 @@ from tiny_checkpoints import tiny
 
 import refimpl
 from refimpl import Context, PrefixCache, conformance, load_model, load_proposer
+from refimpl.app.cli.main import make_parser
+from refimpl.app.planning.pool_size import MAX_AUTO_POOL
 from refimpl.checkpoints.tokenizer import Tokenizer
-from refimpl.cli.main import make_parser
 from refimpl.conformance.answers import OPS
-from refimpl.conformance.rules import RULES
-from refimpl.conformance.trace_format import EVENTS
+from refimpl.conformance.pagers.rules import RULES
+from refimpl.conformance.pagers.trace_format import EVENTS
 from refimpl.paging.settings import LOOKAHEAD, RECENT, Settings
-from refimpl.planning.pool_size import MAX_AUTO_POOL
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from oracles import Rules, dense_logits
-from safetensors import safe_open
 from scripts import (
     EVENTFUL,
     EVERY_FORMAT,
@@ -30,7 +29,7 @@ from refimpl import Context, KVFlashError, PrefixCache, load_model, load_propose
 from refimpl.bench.facts import story
 from refimpl.cache.footprint import footprint
 from refimpl.conformance import check_trace, tracing
-from refimpl.decoding.proposers import pool_draft
+from refimpl.decoding.speculation.proposers import pool_draft
 from refimpl.paging import host_store
 
 POOL, SCRIPT = EVENTFUL
@@ -153,15 +152,11 @@ def test_the_prefix_cache_keeps_exact_and_plain_entries_apart(llama, tmp_path):
     assert [cache.prefill(Context(llama, exact=e, **POOL), ids) for e in (False, True, True, False)] == [0, 0, 80, 80]
 
 
-def test_only_an_exact_snapshot_needs_version_2_and_its_sample_still_opens(tmp_path):
+def test_the_sample_of_version_2_still_opens_and_drafts_as_it_did():
     model = tiny_model("qwen3_5")
-    for exact in (False, True):
-        Context(model, exact=exact, **POOL).save(tmp_path / "snapshot")
-        with safe_open(tmp_path / "snapshot", "numpy") as file:
-            assert file.metadata()["version"] == "12"[exact] and ("exact" in file.metadata()["settings"]) == exact
     loaded = Context.load(FIXTURES / "snapshots" / "version-2.safetensors", model)
     logits = play(loaded, [Feed(5, 1), Generate(6)])
-    assert loaded.settings.exact and len(loaded) == 51
+    assert loaded.settings.exact and len(loaded) == 51 and loaded.stats.rounds
     assert_close(logits, dense(model, loaded.tokens)[-11:])
 
 

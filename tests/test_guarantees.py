@@ -140,7 +140,7 @@ def test_bound(model, kv, monkeypatch, pool, policy, more_chunks):
     with monkeypatch.context() as patch:
         sizes = {}
         patch.setattr(host_rows, "ROWS_AT_ONCE", 16)  # so that a short text fills these buffers too
-        patch.setattr(staging, "BATCH_CHUNKS", 16)
+        patch.setattr(staging, "GROUP_CHUNKS", 16)
         patch.setattr(model, "device", Meter(model.device, {"zeros", "upload"}, sizes))
         context = Context(model, policy=policy, **pool | {"kv": kv})
         cache, cost = context.sequence.cache, footprint(model.layout, context.settings)
@@ -182,7 +182,7 @@ def test_schedule(model, witness, case, policy, sizes):
         expected, rows = play(whole, [step]), []
         assume(not watch.near_tie)
         if isinstance(step, Feed):
-            window = step.ids[-whole.settings.lookahead :] if step.lookahead else []
+            window = step.ids[-whole.settings.max_lookahead :] if step.lookahead else []
             body = step.ids[: step.count - len(window)]
             while body:
                 size = next(sizes)

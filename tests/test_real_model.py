@@ -6,8 +6,8 @@ import pytest
 from tiny_checkpoints import SMOLLM
 
 from refimpl import Context, load_model, load_proposer
+from refimpl.app.cli.main import main
 from refimpl.bench.facts import draw_facts, story
-from refimpl.cli.main import main
 
 pytestmark = pytest.mark.real_model
 

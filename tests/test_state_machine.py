@@ -119,7 +119,7 @@ class Machine(RuleBasedStateMachine):
         applied = [scores for scores, _ in self.spy.given[: context.stats.reselects - before]]
         asked = isinstance(step, Feed) and step.lookahead and self.spy.scoring
         taken_back = failures and asked and context.settings.chunks_in(len(context)) > context.settings.blocks
-        taken_back = taken_back and len(context) == start + step.count - min(step.count, context.settings.lookahead)
+        taken_back = taken_back and len(context) == start + step.count - min(step.count, context.settings.max_lookahead)
         if taken_back:  # a question is read whole or not at all
             applied, self.rules.countdown = [], self.rules.tau
         try:

@@ -11,7 +11,7 @@ from refimpl.cache.ring import ring_blocks, ring_format
 from refimpl.cache_spec import LayerMemory, Recurrent, Sliding
 from refimpl.paging.page_table import smallest_pool
 from refimpl.paging.settings import Settings
-from refimpl.paging.staging import batch_chunks
+from refimpl.paging.staging import group_chunks
 from refimpl.paging.streaming import piece_chunks
 
 WORK_RESERVE = 1 << 30  # bytes of a GPU's memory that a cache leaves for activations, CUDA graphs and cuBLAS
@@ -44,7 +44,7 @@ def footprint(layout: Sequence[LayerMemory], settings: Settings) -> Footprint:
         per_token=2 * keys_per_token,
         rings=sum(_ring_bytes(memory, settings) for memory in layout if isinstance(memory, Sliding)),
         recurrent=sum(2 * 4 * state_size(memory) for memory in layout if isinstance(memory, Recurrent)),
-        scoring=queries + 2 * batch_chunks(chunk_keys, settings) * chunk_keys,
+        scoring=queries + 2 * group_chunks(chunk_keys, settings) * chunk_keys,
         spare=2 * settings.spare * chunk_keys,
         streaming=2 * piece * 2 * chunk_keys // len(layers),
     )

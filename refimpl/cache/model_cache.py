@@ -33,7 +33,7 @@ class LayerRows(NamedTuple):
     listing: DeviceTable
     scale: float
     window: int | None = None
-    noted_as: int | None = None  # a paged layer's number among the recent queries
+    query_index: int | None = None  # which of the recent queries' rings a paged layer writes
 
     @property
     def format(self) -> KVFormat:
@@ -80,14 +80,14 @@ class ModelCache:
         self.layers: dict[int, LayerRows] = {}
         pool, scale = self.pager.pool, self.paged.heads.scale
         for number, (layer, keys, values) in enumerate(zip(paged, pool.keys, pool.values, strict=True)):
-            self.layers[layer] = LayerRows(keys, values, pool_slots, self.pager.resident, scale, noted_as=number)
+            self.layers[layer] = LayerRows(keys, values, pool_slots, self.pager.resident, scale, query_index=number)
         for memory, ring, slots in zip(sliding, self.rings, ring_slots, strict=True):
             users = [layer for layer, other in enumerate(layout) if other == memory]
             for layer, keys, values in zip(users, ring.pool.keys, ring.pool.values, strict=True):
                 self.layers[layer] = LayerRows(keys, values, slots, ring.in_window, memory.heads.scale, memory.window)
         for layer, shared in enumerate(layout):
             if isinstance(shared, Shared):
-                self.layers[layer] = self.layers[shared.source]._replace(noted_as=None)
+                self.layers[layer] = self.layers[shared.source]._replace(query_index=None)
 
         self.streamer: Streamer | None = None
         self._paused = False  # while the pool drafts
@@ -151,7 +151,7 @@ class ModelCache:
             if name in copies:
                 copies[name][:, stale_rows(copies[name].shape[1], length, recent)] = 0
         for index, ring in enumerate(self.rings):
-            ring.pool.blank(copies[f"ring.{index}"], stale_rows(ring.blocks * ring.chunk, length, ring.window))
+            ring.pool.blank(copies[f"ring.{index}"], stale_rows(ring.blocks * ring.chunk_size, length, ring.window))
         return copies
 
     @property
@@ -160,7 +160,7 @@ class ModelCache:
         return self.streamer is not None and not self._paused and not self.pager.table.all_resident
 
     def note_queries(self, layer: int, q: Array) -> None:
-        if (number := self.layers[layer].noted_as) is not None:
+        if (number := self.layers[layer].query_index) is not None:
             self.queries.write(number, q, self._query_slots)
 
     def attend_absent(self, layer: int, q: Array, positions: Array) -> Attended | None:
@@ -171,7 +171,7 @@ class ModelCache:
 
     @contextmanager
     def resident_only(self) -> Iterator[None]:
-        """Inside the block, exact mode is off."""
+        """Turn streaming off inside the `with`, so that attention reads the pool alone."""
         try:
             self._paused = True
             yield

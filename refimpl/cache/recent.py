@@ -1,4 +1,4 @@
-"""What the latest tokens made inside the model: queries for a policy, and layer outputs for a DFlash drafter."""
+"""Ring buffers of the latest tokens' activations: queries for a policy, and layer outputs for DFlash."""
 
 import math
 from typing import NamedTuple
@@ -20,15 +20,15 @@ class Taps(NamedTuple):
     @property
     def row_shape(self) -> tuple[int, int]:
         """An output is stored as if it were several heads, as `set_rows` on a GPU takes no head above 512."""
-        piece = math.gcd(self.width, 512)
-        return self.width // piece, piece
+        head_size = math.gcd(self.width, 512)
+        return self.width // head_size, head_size
 
 
 NO_TAPS = Taps(layers=(), width=1, positions=0)
 
 
 def recent_rows(wanted: int, settings: Settings) -> int:
-    """The positions that will be asked for, and beyond them a chunk or a probe that may yet be taken back."""
+    """A ring's size: the `wanted` positions, and room for a chunk or a probe that may yet be rewound."""
     return wanted + max(settings.chunk, settings.recent)
 
 

@@ -15,7 +15,7 @@ def ring_format(settings: Settings) -> KVFormat:
 
 
 def ring_blocks(window: int, settings: Settings) -> int:
-    """The window behind a batch's first position, that batch, and the chunks that a rewind may take back.
+    """A ring's size: the window before a batch's first position, the batch, and the chunks that a rewind may undo.
 
     With less, a batch or a probe would overwrite rows that an earlier query still needs.
     """
@@ -26,7 +26,7 @@ class Ring:
     """A ring buffer of chunks: chunk `c` lives in block `c % blocks`. After a rewind, position hides the later rows."""
 
     def __init__(self, device: Device, layers: int, memory: Sliding, settings: Settings) -> None:
-        self.window, self.chunk = memory.window, settings.chunk
+        self.window, self.chunk_size = memory.window, settings.chunk
         self.blocks = ring_blocks(memory.window, settings)
         self.pool = Pool(device, self.blocks, layers, memory.heads, settings.chunk, ring_format(settings))
         self.in_window = DeviceTable(device, self.blocks, settings.chunk)
@@ -34,12 +34,12 @@ class Ring:
 
     def slots(self, positions: np.ndarray) -> np.ndarray:
         """[T] -> [T]."""
-        return positions % (self.blocks * self.chunk)
+        return positions % (self.blocks * self.chunk_size)
 
     def slide_to(self, first: int, last: int) -> None:
         """List the chunks that a batch from position `first` to `last` can see."""
-        chunks = range(max(first - self.window + 1, 0) // self.chunk, last // self.chunk + 1)
+        chunks = range(max(first - self.window + 1, 0) // self.chunk_size, last // self.chunk_size + 1)
         if chunks != self._shown:
-            self._shown = range(0)  # so that an interruption here cannot leave a wrong note
+            self._shown = range(0)  # so that an interruption here cannot leave `_shown` wrong
             self.in_window.show({chunk: chunk % self.blocks for chunk in chunks})
             self._shown = chunks

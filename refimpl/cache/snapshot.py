@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from refimpl.paging.settings import Settings
 from refimpl.support.errors import FilePath, KVFlashError, user_path
 from refimpl.support.tensor_file import TensorFile, Tensors, tensor_file_kind, write_tensor_file
 
-FORMAT, VERSION = "kvflash-snapshot", 2  # 2 adds the setting `exact`; without it, a file is written as 1
+FORMAT, VERSION = "kvflash-snapshot", 2  # version 1 lacks the setting `exact`, which is then off
 SNAPSHOT = tensor_file_kind("a snapshot", FORMAT)
 
 
@@ -28,10 +28,10 @@ class Snapshot:
 def write_snapshot(path: FilePath, snapshot: Snapshot) -> None:
     metadata = {
         "format": FORMAT,
-        "version": str(VERSION if snapshot.settings.exact else 1),
+        "version": str(VERSION),
         "model": snapshot.model_name,
         "fingerprint": snapshot.fingerprint,
-        "settings": json.dumps(snapshot.settings.saved()),
+        "settings": json.dumps(asdict(snapshot.settings)),
     }
     try:
         details = np.frombuffer(json.dumps(snapshot.details).encode(), np.uint8)  # may be too long for a header
@@ -51,7 +51,7 @@ def write_snapshot(path: FilePath, snapshot: Snapshot) -> None:
 def open_snapshot(path: FilePath, fingerprint: str) -> Iterator[Snapshot]:
     """A snapshot that is whole, of a known version, and of the model with this fingerprint.
 
-    Its chunks can be read inside the block. Whatever does not fit there is reported as the file's fault, by name.
+    Its chunks can be read inside the `with`. An error there is reported as damage to this file.
     """
     try:
         with user_path(path).open("rb") as file:

@@ -231,7 +231,7 @@ class FromCheckpoint:
 
     def _upload(self, matrix: Matrix) -> Array:
         if isinstance(matrix, QuantisedMatrix):
-            return self.device.upload_quantised(replace(matrix, exact=not self.holding.round_activations))
+            return self.device.upload_quantised(replace(matrix, unrounded=not self.holding.round_activations))
         return self.device.upload(matrix)
 
     def _read_matrix(self, name: str, shape: Shape) -> Matrix:
@@ -273,8 +273,8 @@ class Random:
         if (stored := self.listing.stored_type(name, shape)) in FLOATS:
             return self._floats(name, shape)
         self._quantised[name] = stored
-        exact = not self.holding.round_activations
-        return self.device.random_quantised(stored, shape, shape[-1] ** -0.5, _seed(name), exact)
+        unrounded = not self.holding.round_activations
+        return self.device.random_quantised(stored, shape, shape[-1] ** -0.5, _seed(name), unrounded)
 
     def vector(self, name: str, shape: Shape) -> np.ndarray:
         return np.random.default_rng(_seed(name)).uniform(0.5, 1, shape).astype(np.float32)

@@ -2,18 +2,18 @@
 
 from refimpl.conformance import strategies
 from refimpl.conformance.cases import Case
-from refimpl.conformance.comparison import WrongOutput
-from refimpl.conformance.judge import check_trace
-from refimpl.conformance.kernel_checks import (
+from refimpl.conformance.kernels.comparison import WrongOutput
+from refimpl.conformance.kernels.kernel_checks import (
     check_attention,
     check_hadamard,
     check_qk_scores,
     check_quantisation,
     check_set_rows,
 )
-from refimpl.conformance.pager_machine import check_pager, pager_machine
-from refimpl.conformance.rules import BrokenRule
-from refimpl.conformance.trace_writer import tracing
+from refimpl.conformance.pagers.judge import check_trace
+from refimpl.conformance.pagers.pager_machine import check_pager, pager_machine
+from refimpl.conformance.pagers.rules import BrokenRule
+from refimpl.conformance.pagers.trace_writer import tracing
 
 __all__ = [
     "BrokenRule",

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.course.verdicts import exercise, require
+from refimpl.course.grading.verdicts import exercise, require
 
 Part = tuple[np.ndarray, float]
 

@@ -11,9 +11,9 @@ from refimpl.cache_spec import Heads
 from refimpl.conformance import BrokenRule, WrongOutput, check_pager, check_quantisation
 from refimpl.conformance.cases import attention_case
 from refimpl.context import Context
+from refimpl.course.grading.verdicts import exercise, require
 from refimpl.course.lookup_model import recall
 from refimpl.course.tiny_models import CONFIGS, POOL, random_text, tiny_model
-from refimpl.course.verdicts import exercise, require
 from refimpl.device import CpuDevice
 from refimpl.ops.formats.kv import FORMATS
 from refimpl.paging.page_table import PageTable

@@ -10,12 +10,12 @@ import numpy as np
 
 from refimpl import ops
 from refimpl.cache_spec import Cache, Paged
-from refimpl.course.diagnosis import Slips, diagnose, matches_transformers, shaped
 from refimpl.course.fixtures import load_fixture
+from refimpl.course.grading.diagnosis import Slips, diagnose, matches_transformers, shaped
+from refimpl.course.grading.verdicts import exercise
 from refimpl.course.model_exercises import ROUTE_SLIPS, share_of_each_expert
 from refimpl.course.plain_cache import attention
 from refimpl.course.swapping import Op
-from refimpl.course.verdicts import exercise
 from refimpl.ops.activations import gelu, sigmoid, silu
 
 Tensors = dict[str, np.ndarray]

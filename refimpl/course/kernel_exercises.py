@@ -8,10 +8,14 @@ import numpy as np
 from cuda_kernels.dialect import LOWEST, WARP, Kernel
 from refimpl.conformance import answers
 from refimpl.conformance.cases import attention_case, narrow, qk_case, set_rows_case
-from refimpl.course.kernel_attention_hints import attention_hint, check_everything_is_read, check_nothing_else_is_read
-from refimpl.course.kernel_checks import Trial, close, kernel_exercise, unwritten
-from refimpl.course.kernel_traffic import SHARED, Traffic, quoted
-from refimpl.course.verdicts import require
+from refimpl.course.grading.kernel_attention_hints import (
+    attention_hint,
+    check_everything_is_read,
+    check_nothing_else_is_read,
+)
+from refimpl.course.grading.kernel_checks import Trial, close, kernel_exercise, unwritten
+from refimpl.course.grading.verdicts import require
+from refimpl.course.watching.kernel_traffic import SHARED, Traffic, quoted
 
 SIZE = 32  # of a head, and the threads in a thread block
 # Three sums of 32 as trees: thread 0 touches 6 cells of each, and a number is handed on 5 times, or 6 with a broadcast.

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from cuda_kernels.dialect import WARP
-from refimpl.course.kernel_traffic import BANKS, Traffic
 from refimpl.course.pictures import HOST, plt
+from refimpl.course.watching.kernel_traffic import BANKS, Traffic
 
 COLOURS = ["#a9d0f0", "#f6c177", "#b9dfb5", "#e3b8e0", "#f4e98c", "#f2b0a8", "#a8e3dc", "#cfc6b8"]
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from cuda_kernels.dialect import WARP, Kernel
-from refimpl.course.kernel_checks import Trial, close, kernel_exercise, unwritten
-from refimpl.course.kernel_traffic import SHARED
+from refimpl.course.grading.kernel_checks import Trial, close, kernel_exercise, unwritten
+from refimpl.course.grading.verdicts import require
 from refimpl.course.kernel_watcher import DOWN, UP
-from refimpl.course.verdicts import require
+from refimpl.course.watching.kernel_traffic import SHARED
 
 
 def _normal(*shape: int) -> np.ndarray:

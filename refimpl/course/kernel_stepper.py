@@ -6,9 +6,9 @@ import textwrap
 from importlib import resources
 from typing import Any
 
-from refimpl.course.kernel_races import races
-from refimpl.course.kernel_traffic import SHARED, Access, Site, Traffic
 from refimpl.course.pictures import show_page
+from refimpl.course.watching.kernel_races import races
+from refimpl.course.watching.kernel_traffic import SHARED, Access, Site, Traffic
 from refimpl.support.errors import KVFlashError
 
 MOST_COLUMNS = 128  # threads, or cells of shared memory

@@ -20,8 +20,8 @@ import numpy as np
 
 from cuda_kernels.dialect import SIMULATED, Kernel
 from cuda_kernels.runtime import backend
-from refimpl.course.kernel_races import Race, check_races
-from refimpl.course.kernel_traffic import SHARED, Access, Launch, Layout, Site, Traffic
+from refimpl.course.watching.kernel_races import Race, check_races
+from refimpl.course.watching.kernel_traffic import SHARED, Access, Launch, Layout, Site, Traffic
 from refimpl.support.errors import KVFlashError
 
 if SIMULATED:

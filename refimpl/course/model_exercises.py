@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from refimpl.cache_spec import Heads, Paged, Shared, Sliding
-from refimpl.course.diagnosis import Slips, diagnose, matches_transformers, pair, shaped
 from refimpl.course.fixtures import load_fixture
+from refimpl.course.grading.diagnosis import Slips, diagnose, matches_transformers, pair, shaped
+from refimpl.course.grading.verdicts import exercise, require
 from refimpl.course.swapping import Op, swapped_in
-from refimpl.course.verdicts import exercise, require
 from refimpl.ops.activations import sigmoid, softplus
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from hypothesis import is_hypothesis_test
 
+from refimpl.course.grading.verdicts import exercise, learners_line, require
 from refimpl.course.planted_bugs import BUGS, CACHE_BUGS, PLACEMENT_BUGS, planted
-from refimpl.course.verdicts import exercise, learners_line, require
 
 Test = Callable[[], None]
 

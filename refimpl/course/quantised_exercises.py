@@ -3,8 +3,8 @@
 import numpy as np
 
 from cuda_kernels.dialect import WARP, Kernel
-from refimpl.course.kernel_checks import Trial, close, kernel_exercise, unwritten
-from refimpl.course.verdicts import require
+from refimpl.course.grading.kernel_checks import Trial, close, kernel_exercise, unwritten
+from refimpl.course.grading.verdicts import require
 from refimpl.ops.formats.weight_blocks import unpack
 from refimpl.ops.formats.weights import random_matrix
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from refimpl.conformance import tracing
-from refimpl.conformance.trace_page import write_page
+from refimpl.conformance.pagers.trace_page import write_page
 from refimpl.context import Context
 from refimpl.course.pictures import show_page
 

@@ -1,6 +1,6 @@
 """Products with weights that stay in their stored type.
 
-One token reads each weight once, and decodes it in registers. Unless the matrix is `exact`, its activations are first
+One token reads each weight once, and decodes it in registers. Unless the matrix is `unrounded`, its activations are first
 rounded to 16-bit integers, which halves the instructions. A batch rounds nothing: it decodes a panel of rows into the
 cache, and multiplies that with all the tokens, a tile at a time.
 """
@@ -110,7 +110,7 @@ def linears(x: np.ndarray, *weights: Matrix, may_round: bool = True) -> tuple[np
     x, no_panels, products = np.ascontiguousarray(x), np.empty((THREADS, 0, 0), np.float32), []
     whole = None
     for weight in weights:
-        if may_round and isinstance(weight, QuantisedMatrix) and not weight.exact and weight.shape[1] == size:
+        if may_round and isinstance(weight, QuantisedMatrix) and not weight.unrounded and weight.shape[1] == size:
             whole = rounded(x[0]) if whole is None else whole
             products.append(_product("dot_rounded", whole, weight, no_panels)[:, : len(weight)])
         else:

@@ -1,7 +1,7 @@
 """The inner loops of a batch. A tile of sums stays in registers, so that each load serves several of them.
 
 Every dot product is summed in one order: lane by lane along the row, and then across the lanes, as in `rows.py`.
-So a token's exact result has the same bits alone, in any batch and with any number of threads.
+So a token's unrounded result has the same bits alone, in any batch and with any number of threads.
 """
 
 import numpy as np

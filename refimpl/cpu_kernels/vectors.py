@@ -8,6 +8,7 @@ processor. LLVM makes a vector of 16 floats one register of AVX-512, two of AVX2
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,8 @@ INT32, INT64, BYTE = ir.IntType(32), ir.IntType(64), ir.IntType(8)
 HALVES = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
 binding.add_symbol("kvflash_halves", HALVES.ctypes.data)  # by name, as its address differs in the next process
 
-code: Any = None  # LLVM's builder for the function being written. Numba compiles one at a time, under a lock.
+_builder: ContextVar[Any] = ContextVar("builder")
+builder = _builder.get  # LLVM's builder for the function that is being written
 
 
 def _vector_type(dtype: DTypeLike, lanes: int) -> Any:
@@ -38,7 +40,7 @@ def _vector_type(dtype: DTypeLike, lanes: int) -> Any:
 
 def _call(name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return code.call(cgutils.get_or_insert_function(code.module, signature, name), arguments)
+    return builder().call(cgutils.get_or_insert_function(builder().module, signature, name), arguments)
 
 
 def constant(values: Any, dtype: DTypeLike = np.float32) -> "Vector":
@@ -59,7 +61,7 @@ class Vector:
 
     def join(self, other: "Vector", lanes: Sequence[int] | np.ndarray) -> "Vector":
         """These lanes of the two vectors laid end to end."""
-        return Vector(code.shuffle_vector(self.value, other.value, constant(lanes, np.int32).value), self.dtype)
+        return Vector(builder().shuffle_vector(self.value, other.value, constant(lanes, np.int32).value), self.dtype)
 
     def astype(self, dtype: DTypeLike) -> "Vector":
         """To a wider type, or from integers to floats and back."""
@@ -67,13 +69,13 @@ class Vector:
         if self.dtype == dtype:
             return self
         convert = {"ff": "fpext", "if": "sitofp", "uf": "uitofp", "fi": "fptosi", "ii": "sext"}.get(kinds, "zext")
-        return Vector(getattr(code, convert)(self.value, _vector_type(dtype, len(self))), dtype)
+        return Vector(getattr(builder(), convert)(self.value, _vector_type(dtype, len(self))), dtype)
 
     def view(self, dtype: DTypeLike) -> "Vector":
         """The same bits as another type. As booleans, there is a lane for each bit."""
         bits = 8 * self.dtype.itemsize * len(self)
         lanes = bits if np.dtype(dtype) == bool else bits // (8 * np.dtype(dtype).itemsize)
-        return Vector(code.bitcast(self.value, _vector_type(dtype, lanes)), dtype)
+        return Vector(builder().bitcast(self.value, _vector_type(dtype, lanes)), dtype)
 
     def times_plus(self, factor: Any, addend: Any) -> "Vector":
         """A fused multiply-add, if the processor has one."""
@@ -82,7 +84,7 @@ class Vector:
         return Vector(_call(f"llvm.fmuladd.v{kind.count}f32", kind, *operands), self.dtype)
 
     def choose(self, if_true: "Vector", if_false: "Vector") -> "Vector":
-        return Vector(code.select(self.value, if_true.value, if_false.value), if_true.dtype)
+        return Vector(builder().select(self.value, if_true.value, if_false.value), if_true.dtype)
 
     def _alike(self, *others: Any) -> list[Any]:
         vectors = [x if isinstance(x, Vector) else constant(np.atleast_1d(x), self.dtype) for x in (self, *others)]
@@ -90,7 +92,7 @@ class Vector:
         return [(x if len(x) == lanes else x[[0] * lanes]).value for x in vectors]
 
     def _apply(self, instruction: str, other: Any) -> "Vector":
-        return Vector(getattr(code, "f" * (self.dtype.kind == "f") + instruction)(*self._alike(other)), self.dtype)
+        return Vector(getattr(builder(), "f" * (self.dtype.kind == "f") + instruction)(*self._alike(other)), self.dtype)
 
     def __add__(self, other: Any) -> "Vector":
         return self._apply("add", other)
@@ -105,7 +107,7 @@ class Vector:
         return self._apply("div", other)
 
     def __lt__(self, other: Any) -> "Vector":
-        compare = code.fcmp_ordered if self.dtype.kind == "f" else code.icmp_signed
+        compare = builder().fcmp_ordered if self.dtype.kind == "f" else builder().icmp_signed
         return Vector(compare("<", *self._alike(other)), bool)
 
     def __and__(self, other: Any) -> "Vector":
@@ -162,31 +164,35 @@ class Index:
         self.value: Any = value.value if isinstance(value, Index) else INT64(value) if isinstance(value, int) else value
 
     def __add__(self, other: "Index | int") -> "Index":
-        return Index(code.add(self.value, Index(other).value))
+        return Index(builder().add(self.value, Index(other).value))
 
     def __mul__(self, other: "Index | int") -> "Index":
-        return Index(code.mul(self.value, Index(other).value))
+        return Index(builder().mul(self.value, Index(other).value))
 
     def __floordiv__(self, other: int) -> "Index":
-        return Index(code.udiv(self.value, INT64(other)))
+        return Index(builder().udiv(self.value, INT64(other)))
 
 
 class Address:
     """A place in memory. Adding to it counts in bytes. Nothing checks its bounds."""
 
     def __init__(self, pointer: Any) -> None:
-        self.pointer = code.bitcast(pointer, BYTE.as_pointer())
+        self.pointer = builder().bitcast(pointer, BYTE.as_pointer())
 
     def __add__(self, offset: Index | int) -> "Address":
-        return Address(code.gep(self.pointer, [Index(offset).value]))
+        return Address(builder().gep(self.pointer, [Index(offset).value]))
 
     def load(self, dtype: DTypeLike = np.float32, lanes: int = LANES) -> Vector:
-        return Vector(code.load(code.bitcast(self.pointer, _vector_type(dtype, lanes).as_pointer()), align=1), dtype)
+        return Vector(
+            builder().load(builder().bitcast(self.pointer, _vector_type(dtype, lanes).as_pointer()), align=1), dtype
+        )
 
     def load_half(self) -> Vector:
         """One float16, as float32. Looking it up takes two loads, and leaves the busy vector units alone."""
-        table = code.module.globals.get("kvflash_halves") or ir.GlobalVariable(code.module, BYTE, "kvflash_halves")
-        bits = code.zext(code.extract_element(self.load(np.uint16, 1).value, INT32(0)), INT64)
+        table = builder().module.globals.get("kvflash_halves") or ir.GlobalVariable(
+            builder().module, BYTE, "kvflash_halves"
+        )
+        bits = builder().zext(builder().extract_element(self.load(np.uint16, 1).value, INT32(0)), INT64)
         return (Address(table) + Index(bits) * 4).load(np.float32, 1)
 
     def load_halves(self) -> Vector:
@@ -199,10 +205,10 @@ class Address:
         return lanes
 
     def load_index(self) -> Index:
-        return Index(code.load(code.bitcast(self.pointer, INT64.as_pointer())))
+        return Index(builder().load(builder().bitcast(self.pointer, INT64.as_pointer())))
 
     def store(self, vector: Vector) -> None:
-        code.store(vector.value, code.bitcast(self.pointer, vector.value.type.as_pointer()), align=1)
+        builder().store(vector.value, builder().bitcast(self.pointer, vector.value.type.as_pointer()), align=1)
 
     def prefetch(self) -> None:
         """Start bringing this line into the cache. It may lie outside any array."""
@@ -214,7 +220,9 @@ class Array:
 
     def __init__(self, array: Any) -> None:
         self.start = Address(array.data)
-        self.shape, self.strides = ([*map(Index, cgutils.unpack_tuple(code, x))] for x in (array.shape, array.strides))
+        self.shape, self.strides = (
+            [*map(Index, cgutils.unpack_tuple(builder(), x))] for x in (array.shape, array.strides)
+        )
 
     def __getitem__(self, indices: Any) -> Address:
         address = self.start
@@ -228,15 +236,15 @@ def look_up(table: np.ndarray, places: Vector) -> Vector:
     entries, found = constant(table, table.dtype).value, constant([0] * len(places), table.dtype).value
     if len(table) > LANES:
         as_array = ir.Constant(ir.ArrayType(entries.type.element, len(table)), table.tolist())
-        stored = cgutils.global_constant(code, code.module.get_unique_name("table"), as_array)
+        stored = cgutils.global_constant(builder(), builder().module.get_unique_name("table"), as_array)
     for lane in map(INT32, range(len(places))):
-        place = code.extract_element(places.value, lane)
+        place = builder().extract_element(places.value, lane)
         entry = (
-            code.load(code.gep(stored, [INT32(0), place]))
+            builder().load(builder().gep(stored, [INT32(0), place]))
             if len(table) > LANES
-            else code.extract_element(entries, place)
+            else builder().extract_element(entries, place)
         )
-        found = code.insert_element(found, entry, lane)
+        found = builder().insert_element(found, entry, lane)
     return Vector(found, table.dtype)
 
 
@@ -244,14 +252,14 @@ class Running:
     """A vector that changes in the course of a loop, such as a sum of products. It lives in a register."""
 
     def __init__(self, start: float = 0) -> None:
-        self._place = cgutils.alloca_once_value(code, constant([start] * LANES).value)
+        self._place = cgutils.alloca_once_value(builder(), constant([start] * LANES).value)
 
     @property
     def lanes(self) -> Vector:
-        return Vector(code.load(self._place), np.float32)
+        return Vector(builder().load(self._place), np.float32)
 
     def set(self, lanes: Vector) -> None:
-        code.store(lanes.value, self._place)
+        builder().store(lanes.value, self._place)
 
     def add(self, one: Vector, times: Any) -> None:
         self.set(one.times_plus(times, self.lanes))
@@ -259,35 +267,35 @@ class Running:
 
 @contextmanager
 def loop(count: Index) -> Iterator[Index]:
-    with cgutils.for_range(code, count.value) as turn:
+    with cgutils.for_range(builder(), count.value) as turn:
         yield Index(turn.index)
 
 
 def call(function: Index, *arguments: Address | Index) -> None:
     """Call the machine code at an address."""
     values = [each.pointer if isinstance(each, Address) else each.value for each in arguments]
-    code.call(
-        code.inttoptr(function.value, ir.FunctionType(ir.VoidType(), [v.type for v in values]).as_pointer()), values
+    builder().call(
+        builder().inttoptr(function.value, ir.FunctionType(ir.VoidType(), [v.type for v in values]).as_pointer()),
+        values,
     )
 
 
 def vectorised(write: Callable[..., None]) -> Any:
     """Make `write` callable from a kernel. Its arguments become `Array`, `Address` or `Index`; strings stay."""
 
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        global code
-        code = builder
+    def lower(context: Any, own_builder: Any, signature: Any, arguments: Any) -> None:
+        _builder.set(own_builder)
 
         def wrapped(kind: Any, value: Any) -> Any:
             if isinstance(kind, types.Array):
-                return Array(context.make_array(kind)(context, builder, value))
+                return Array(context.make_array(kind)(context, builder(), value))
             if kind == types.voidptr:
                 return Address(value)
             if isinstance(kind, types.StringLiteral):
                 return kind.literal_value
-            return Index(context.cast(builder, value, kind, types.int64))
+            return Index(context.cast(builder(), value, kind, types.int64))
 
-        write(*map(wrapped, signature.args[0], cgutils.unpack_tuple(builder, arguments[0])))
+        write(*map(wrapped, signature.args[0], cgutils.unpack_tuple(builder(), arguments[0])))
 
     def typed(context: Any, *kinds: Any) -> Any:
         return types.void(types.StarArgTuple(kinds)), lower

@@ -58,7 +58,7 @@ class EmaGate(Gate):
     name = "ema"
     START, MARGIN, SUSTAIN, WARMUP = 2.0, 1.0, 3, 2
     TIMED_STEPS = 3  # the first is cold, and does not count
-    SHORTEST = 0.0005  # seconds; less cannot have been timed well
+    SHORTEST = 0.0005  # seconds; a shorter time is mostly noise
     FIRST_PAUSE, LONGEST_PAUSE = 32, 1024  # tokens
 
     step_seconds: float | None = None  # of a plain step: timed at first, and again during pauses
@@ -101,10 +101,10 @@ class EmaGate(Gate):
 GATES = {gate.name: gate for gate in (EmaGate, EntropyGate, Gate)}
 
 
-def make_gate(gate: object, self_limiting: bool = False) -> Gate:
-    """The gate "auto" is "ema", unless the proposer is `self_limiting`: with no clock, runs repeat bit for bit."""
+def make_gate(gate: object, proposer: object = None) -> Gate:
+    """The gate "auto" is "ema", unless the proposer limits itself: with no clock, runs repeat bit for bit."""
     if gate == "auto":
-        gate = None if self_limiting else "ema"
+        gate = None if getattr(proposer, "self_limiting", False) else "ema"
     if isinstance(gate, Gate):
         return gate
     if not isinstance(gate, str | None) or gate not in GATES:

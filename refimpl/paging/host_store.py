@@ -9,7 +9,7 @@ from refimpl.device import Device
 from refimpl.support.errors import KVFlashError
 from refimpl.support.memory import available_host_memory, format_bytes
 
-SLAB_BYTES = 64 << 20  # pinning memory is slow, so it is taken in large pieces
+SLAB_BYTES = 64 << 20  # pinning memory is slow, so it is taken in large slabs
 SLAB_CHUNKS = 256  # at most, so that a tiny model takes little
 
 
@@ -42,15 +42,24 @@ class HostStore:
         return len(self._slabs) * self._per_slab * self._block_bytes
 
     def __getitem__(self, chunk: int) -> np.ndarray:
-        """The place of a chunk that has been reserved: uint8 [block bytes]."""
+        """The memory reserved for a chunk: uint8 [block bytes]."""
         slab, index = divmod(chunk, self._per_slab)
         return self._slabs[slab][index]
 
     def runs(self, chunks: list[int]) -> Iterator[np.ndarray]:
-        """The places of these chunks, joined where they lie one after another: each uint8 [N, block bytes]."""
+        """These chunks' memory, in contiguous runs that can each be copied at once: each uint8 [N, block bytes]."""
         for (slab, _), run in groupby(enumerate(chunks), lambda pair: (pair[1] // self._per_slab, pair[1] - pair[0])):
             places = [chunk % self._per_slab for _, chunk in run]
             yield self._slabs[slab][places[0] : places[-1] + 1]
+
+    def copy(self, chunks: int) -> "HostStore":
+        """A new store with the first `chunks` of this one's."""
+        twin = HostStore(self._device, self._block_bytes)
+        twin.reserve(chunks)
+        for chunk in range(chunks):
+            twin[chunk][:] = self[chunk]
+        twin.held = set(range(chunks))
+        return twin
 
     def reserve(self, chunks: int) -> None:
         """Make sure that the first `chunks` chunks have a place."""

@@ -1,4 +1,4 @@
-"""Where a pager and its context say what they do. `refimpl.conformance.tracing` turns that into a trace."""
+"""Callbacks that report each move of a pager. `refimpl.conformance.tracing` turns them into a trace."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +12,9 @@ class Listener:
 
     @contextmanager
     def change(self, cause: str, events: list[Event], **details: Any) -> Iterator[None]:
-        """Around the copies of an "append", "reselect", "pin" or "rewind".
+        """Wraps the copies of an "append", "reselect", "pin" or "rewind".
 
-        Before the block, chunks that leave are still in the pool. After it, those that come are there.
+        On entry, the chunks that leave are still in the pool. On exit, those that come in have arrived.
         """
         yield
 

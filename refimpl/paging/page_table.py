@@ -20,7 +20,7 @@ class Event(NamedTuple):
 
 
 def smallest_pool(sinks: int, tail: int, pinned: int = 0) -> int:
-    """In blocks: the protected chunks, the newest among them, and one more that can be evicted."""
+    """The fewest blocks that work: one for each protected chunk, and one more whose chunk can be evicted."""
     return sinks + tail + 1 + pinned + 1
 
 
@@ -39,8 +39,8 @@ class PageTable:
     ) -> None:
         """A table that never `evicts` is a full cache: its owner must stop before the blocks run out.
 
-        `spare` blocks hold no more chunks. They make the queue of free blocks longer, so that an evicted chunk's
-        block is left alone until that many others have been handed out.
+        `chunk` is the chunk size. `spare` blocks do not let more chunks be resident: they lengthen the queue of free
+        blocks, so that an evicted chunk's block is not overwritten until that many others have been handed out.
         """
         self.blocks, self.chunk, self.sinks, self.tail, self.evicts = blocks, chunk, sinks, tail, evicts
         self.check_room(pinned=0)
@@ -55,14 +55,12 @@ class PageTable:
 
     @property
     def chunks(self) -> int:
-        """How many have been opened, resident or not."""
+        """How many chunks the text has so far, resident or not."""
         return -(-self.length // self.chunk)
 
     @property
     def newest(self) -> int:
         return self.chunks - 1
-
-    head = newest  # its name in earlier releases
 
     @property
     def all_resident(self) -> bool:
@@ -153,7 +151,7 @@ class PageTable:
         return f"<PageTable: {self.length} positions, blocks hold chunks [{blocks}]>"
 
     def _worth(self, chunk: int) -> tuple[int, float, int]:
-        """The one order of chunks: the least leaves first and the greatest is recalled first. Ties go by age."""
+        """The sort key for eviction and recall: the lowest leaves first, and the highest comes back first."""
         if chunk not in self.scores:
             return 2, 0.0, chunk  # it has not competed yet. With no scores at all, this is `lru`
         if math.isnan(self.scores[chunk]):

@@ -1,4 +1,4 @@
-"""The page table decides and the pager does it: chunks move between the pool and the host store."""
+"""The pager copies chunks between the pool and the host store, as the page table decides."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -51,7 +51,7 @@ class Pager:
             self.adopt(table)
 
     def page_out(self, chunk: int, block: int) -> None:
-        """The one way from the pool to the host. A chunk that leaves cannot change any more, so once is enough."""
+        """Copy a chunk to the host, unless it is there already: a complete chunk never changes."""
         if chunk not in self.host.held:
             self.device.copy_out(self.host[chunk], self.pool.memory[block])
             self.host.held.add(chunk)
@@ -82,6 +82,15 @@ class Pager:
         with uninterrupted():
             self.carry_out("rewind", *self.plan(lambda table: table.rewind(length, resident, scores)))
             self.host.held &= set(range(self.table.newest))  # the later chunks can change again
+
+    def give_up_text(self) -> HostStore:
+        """Copy every chunk to the host store, hand that over, and start a new one. Call `reset` next."""
+        self.host.reserve(self.table.chunks)
+        for chunk, block in self.table.block_of.items():
+            self.page_out(chunk, block)
+        self.device.synchronize()
+        whole, self.host = self.host, HostStore(self.device, self.pool.block_bytes)
+        return whole
 
     def reset(self) -> None:
         self.table = self.empty_table()

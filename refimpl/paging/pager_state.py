@@ -1,4 +1,4 @@
-"""A pager as the tensors of a snapshot, and back. Which block held a chunk is not worth keeping."""
+"""Saving a pager to a snapshot's tensors, and restoring it. Block numbers are not saved, as they change no result."""
 
 from functools import partial
 

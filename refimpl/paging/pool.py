@@ -30,7 +30,7 @@ class Pool:
 
         codes_shape = (layers * heads.kv_heads, chunk, kv.codes_per_row(heads.size))
         scales_shape = (layers * heads.kv_heads, chunk, kv.scales_per_row(heads.size))
-        self._heads, self._chunk = layers * heads.kv_heads, chunk
+        self._heads, self._chunk_size = layers * heads.kv_heads, chunk
         self.code_bytes = math.prod(codes_shape) * np.dtype(kv.code_dtype).itemsize
 
         def rows_at(offset: int) -> Rows:
@@ -43,10 +43,10 @@ class Pool:
 
     def blank(self, blocks: np.ndarray, slots: np.ndarray) -> None:
         """In a host copy of some blocks, uint8 [B, block bytes], zero the rows where `slots`, bool [B * C], is set."""
-        block, row = np.divmod(np.flatnonzero(slots), self._chunk)
+        block, row = np.divmod(np.flatnonzero(slots), self._chunk_size)
         edges = [self.code_bytes, self.key_bytes, self.key_bytes + self.code_bytes]
         for part in np.split(blocks, edges, axis=1):  # the keys' codes and scales, then the values'
-            part.reshape(len(blocks), self._heads, self._chunk, -1)[block, :, row] = 0
+            part.reshape(len(blocks), self._heads, self._chunk_size, -1)[block, :, row] = 0
 
 
 def by_layer(rows: Rows, layers: int) -> list[Rows]:
@@ -57,22 +57,22 @@ def by_layer(rows: Rows, layers: int) -> list[Rows]:
 
 
 class DeviceTable:
-    """A block table in one device buffer that never moves, as a CUDA graph requires."""
+    """The *block table*: the page table as attention reads it, in a device buffer that a CUDA graph can reuse."""
 
     def __init__(self, device: Device, blocks: int, chunk: int) -> None:
-        self._device, self._chunk = device, chunk
+        self._device, self._chunk_size = device, chunk
         self._buffer = device.zeros((3, blocks), np.int32)
         self.show({})
 
     def show(self, block_of: Mapping[int, int], until: Mapping[int, int] | None = None) -> None:
-        """List these chunks in logical order. That order is why placement cannot change a single bit.
+        """Write these chunks' blocks in the text's order. That order is why placement cannot change a single bit.
 
         `until` has the position at which a chunk leaves, for those that do so in the middle of the next batch.
         """
         chunks = sorted(block_of)
         entries = np.full(self._buffer.shape, -1, np.int32)
         entries[0, : len(chunks)] = [block_of[chunk] for chunk in chunks]
-        entries[1, : len(chunks)] = [chunk * self._chunk for chunk in chunks]
+        entries[1, : len(chunks)] = [chunk * self._chunk_size for chunk in chunks]
         if until:
             entries[2, : len(chunks)] = [until.get(chunk, NEVER) for chunk in chunks]
         self._device.write(self._buffer, entries)

@@ -1,7 +1,6 @@
 """The numbers that shape a cache, checked once."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,12 +20,12 @@ class Settings:
     pool: int | None
     kv: str
     max_ctx: int
-    chunk: int = 64
+    chunk: int = 64  # the chunk size, in positions
     sinks: int = 1
     tail: int = 4
     tau: int = 64
     placement_seed: int | None = None
-    batch: int = 1
+    batch: int = 1  # the batch size, in chunks
     exact: bool = False
 
     def __post_init__(self) -> None:
@@ -56,7 +55,7 @@ class Settings:
 
     @property
     def blocks(self) -> int:
-        """The full cache is a pool with a block for every chunk there can be."""
+        """How many the pool has. The full cache is simply a pool with a block for every possible chunk."""
         return self.chunks_in(self.max_ctx if self.pool is None else self.pool)
 
     @property
@@ -66,29 +65,24 @@ class Settings:
 
     @property
     def spare(self) -> int:
-        """Blocks beyond the pool's own, in which the chunks that a wide batch evicts last until its end."""
+        """How many extra blocks a wide batch needs, so that the chunks which it evicts stay readable until it ends."""
         return 0 if self.batch == 1 or self.pool is None else self.batch
 
     @property
-    def lookahead(self) -> int:
+    def max_lookahead(self) -> int:
         """The most tokens that a lookahead probes. With more, it could evict the chunk that it starts in."""
         return min(LOOKAHEAD, self.tail * self.chunk)
 
     @property
     def recent(self) -> int:
-        """The latest tokens whose queries are kept. As many can be taken back without a copy of the rings."""
-        return min(RECENT, self.lookahead)
+        """How many recent tokens keep their queries for the policy. Rewinding this far needs no copy of the rings."""
+        return min(RECENT, self.max_lookahead)
 
     def probed(self, lookahead: object) -> int:
-        """The most tokens that `feed` probes, given its `lookahead`."""
+        """How many tokens `feed` reads twice, at most, for this value of its argument `lookahead`."""
         if isinstance(lookahead, bool | np.bool_ | None):
-            return self.lookahead if lookahead else 0
-        count = whole_number("lookahead, if not True or False,", lookahead, least=0)
-        return self.lookahead if count == 1 else min(count, self.lookahead)  # 1 is True
-
-    def saved(self) -> dict[str, Any]:
-        """As JSON. `exact` is left out unless it is on, so that files from before it keep their keys."""
-        return {name: value for name, value in asdict(self).items() if name != "exact" or value}
+            return self.max_lookahead if lookahead else 0
+        return min(whole_number("lookahead, if not True or False,", lookahead, least=0), self.max_lookahead)
 
     def chunks_in(self, length: int) -> int:
         return -(-length // self.chunk)

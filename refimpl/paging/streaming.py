@@ -12,13 +12,13 @@ from refimpl.paging.page_table import PageTable
 from refimpl.paging.pager import Pager
 from refimpl.paging.pool import Pool
 from refimpl.paging.settings import Settings
-from refimpl.paging.staging import NARROW_BATCH_BYTES
+from refimpl.paging.staging import NARROW_COPY_BYTES
 
 PIECE_BYTES = 64 << 20  # copying this much to a GPU lasts as long as the layers between two attentions
 
 
 class Piece(NamedTuple):
-    """Some absent chunks, which are attended to together."""
+    """A streamed piece: as many absent chunks as fit one half of the double buffer."""
 
     chunks: int
     gather_in: Callable[[Array, int], None]  # a row for each one's keys, and then one for its values
@@ -26,7 +26,7 @@ class Piece(NamedTuple):
 
 def piece_chunks(layers: int, heads: Heads, settings: Settings) -> int:
     """How many chunks of one layer a piece holds. Two pieces never take more room than the pool."""
-    room = NARROW_BATCH_BYTES if settings.batch == 1 else PIECE_BYTES
+    room = NARROW_COPY_BYTES if settings.batch == 1 else PIECE_BYTES
     each = 2 * heads.kv_heads * settings.chunk * settings.format.row_bytes(heads.size)
     return max(1, min(room // each, layers * settings.blocks // 2))
 
@@ -51,7 +51,7 @@ class Streamer:
         self._coming: tuple[int, int] | None = None  # the turn and piece that `halves[0]` has been sent
 
     def attend(self, turn: int, q: Array, positions: Array) -> Attended:
-        """Attention number `turn` of a pass, over the absent chunks alone. q [T, H, D], positions [T]."""
+        """Attend to the absent chunks alone, for the pass's attention number `turn`. q [T, H, D], positions [T]."""
         so_far = Attended(np.zeros_like(q, order="C"), np.full_like(q[:, :, 0], -np.inf, order="C"))
         self._device.unrecorded(partial(self._stream, so_far, turn, q, positions))
         return so_far

@@ -15,30 +15,30 @@ from refimpl.policies.drafter.reader import QUERIES, Reader
 from refimpl.sequence import settings_for
 from refimpl.support.errors import KVFlashError, token_ids, whole_number
 
-PIECE = 32  # tokens that are kept or dropped together
-FIRST, LAST = 8, 24  # pieces that are kept whatever their score: the instructions and the question
+SPAN = 32  # tokens that are kept or dropped together
+FIRST, LAST = 8, 24  # spans that are kept whatever their score: the instructions and the question
 ENDING, PHRASE = 96, 4  # tokens: where a phrase of the ending occurs earlier, that place is kept too
 DRAFTER_POOL = 4096  # slots
 
 
 def compress_prompt(ids: list[int], model: Model, drafter: Model, ratio: float, *, keep: int = 0) -> list[int]:
-    """About `ratio` of a prompt for `model`, in its order. It is more if the pieces that must stay are more.
+    """About `ratio` of a prompt for `model`, in its order. It is more if the spans that must stay are more.
 
     The first `keep` tokens, such as a system prompt and tools, stay whole and do not count towards the ratio.
     """
     ids, drafter, ratio = token_ids(ids, model.vocab_size), checked_drafter(drafter), checked_ratio(ratio)
-    whole = -(-whole_number("keep", keep, least=0) // PIECE)
-    pieces = -(-len(ids) // PIECE) - whole
-    quota = max(1, math.floor(ratio * pieces))
-    if len(ids) <= QUERIES or quota >= pieces:
+    whole = -(-whole_number("keep", keep, least=0) // SPAN)
+    spans = -(-len(ids) // SPAN) - whole
+    quota = max(1, math.floor(ratio * spans))
+    if len(ids) <= QUERIES or quota >= spans:
         return ids
     reader = Reader(drafter, settings_for(drafter, DRAFTER_POOL, kv=None, max_ctx=None))
-    scores = chunk_importance(reader, ids, model.tokenizer, model.vocab_size, PIECE)
+    scores = chunk_importance(reader, ids, model.tokenizer, model.vocab_size, SPAN)
     if np.isnan(scores).all():
         raise KVFlashError(f"the drafter {drafter.name} could score no part of this prompt; do not compress it")
-    head, rest = ids[: whole * PIECE], ids[whole * PIECE :]
-    kept = choose_pieces(rest, scores[whole:], quota)
-    return head + [id_ for position, id_ in enumerate(rest) if position // PIECE in kept]
+    head, rest = ids[: whole * SPAN], ids[whole * SPAN :]
+    kept = choose_spans(rest, scores[whole:], quota)
+    return head + [id_ for position, id_ in enumerate(rest) if position // SPAN in kept]
 
 
 def checked_ratio(ratio: object) -> float:
@@ -47,32 +47,32 @@ def checked_ratio(ratio: object) -> float:
     return float(ratio)
 
 
-def choose_pieces(ids: list[int], scores: np.ndarray, quota: int) -> set[int]:
-    """The pieces that must stay, and the best by `scores` [N] to fill the quota: one at least, the newer on a tie."""
+def choose_spans(ids: list[int], scores: np.ndarray, quota: int) -> set[int]:
+    """The spans that must stay, and the best by `scores` [N] to fill the quota: one at least, the newer on a tie."""
     kept = _ends(len(ids), quota) | _echoes(ids)
     worst_first = np.argsort(np.where(np.isnan(scores), -np.inf, scores), kind="stable").tolist()
-    others = [piece for piece in reversed(worst_first) if piece not in kept]
+    others = [span for span in reversed(worst_first) if span not in kept]
     return kept | set(others[: max(1, quota - len(kept))])
 
 
 def _ends(length: int, quota: int) -> set[int]:
-    """A small quota shrinks both ends, but never past the first piece, with its BOS, or the last PIECE tokens."""
-    pieces, share = -(-length // PIECE), min(FIRST + LAST, quota - 1)
+    """A small quota shrinks both ends, but never past the first span, with its BOS, or the last SPAN tokens."""
+    spans, share = -(-length // SPAN), min(FIRST + LAST, quota - 1)
     first = share * FIRST // (FIRST + LAST)
-    last_start = min(pieces - (share - first), max(length - PIECE, 0) // PIECE)
-    return {0, *range(first), *range(last_start, pieces)}
+    last_start = min(spans - (share - first), max(length - SPAN, 0) // SPAN)
+    return {0, *range(first), *range(last_start, spans)}
 
 
 def _echoes(ids: list[int]) -> set[int]:
-    """The pieces around each earlier use of a rare phrase that the ending repeats."""
-    pieces, ending = -(-len(ids) // PIECE), max(len(ids) - ENDING, 0)
-    reach, rare = (8, 32) if pieces >= 2048 else (4, 16) if pieces >= 1024 else (2, 8)
+    """The spans around each earlier use of a rare phrase that the ending repeats."""
+    spans, ending = -(-len(ids) // SPAN), max(len(ids) - ENDING, 0)
+    reach, rare = (8, 32) if spans >= 2048 else (4, 16) if spans >= 1024 else (2, 8)
     earlier = defaultdict(list)
     for start in range(ending - PHRASE + 1):
-        earlier[tuple(ids[start : start + PHRASE])].append(start // PIECE)
+        earlier[tuple(ids[start : start + PHRASE])].append(start // SPAN)
 
     kept: set[int] = set()
     for start in range(ending, len(ids) - PHRASE + 1):
         if len(places := earlier[tuple(ids[start : start + PHRASE])]) <= rare:
-            kept.update(*(range(max(piece - reach, 0), min(piece + reach + 1, pieces)) for piece in places))
+            kept.update(*(range(max(span - reach, 0), min(span + reach + 1, spans)) for span in places))
     return kept

@@ -1,17 +1,16 @@
 """A policy that its author keeps in a file of their own, named as "file.py:Class" or "file.py:Class(window=4)"."""
 
 import ast
-import importlib
+import importlib.abc
 import re
 import sys
 import traceback
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from refimpl.support.errors import KVFlashError
-
-_imported: set[str] = set()  # the neighbours that policy files have brought into `sys.modules`
 
 
 def parts_of(name: str) -> tuple[Path, str, str]:
@@ -44,7 +43,7 @@ def policy_from_file(name: str) -> object:
     """Run the file afresh, and the neighbours that it imports, and then call the class."""
     path, class_name, brackets = parts_of(name)
     (arguments, options), file = _literal_arguments(brackets), str(path)
-    _forget_neighbours(path)
+    NeighbourFinder.serve(path)
     module = sys.modules[f"kvflash_policy_{path.stem}"] = ModuleType(f"kvflash_policy_{path.stem}")  # for dataclasses
     module.__file__, caching, sys.dont_write_bytecode = file, sys.dont_write_bytecode, True  # a .pyc can miss an edit
     try:
@@ -82,16 +81,25 @@ def _literal_arguments(brackets: str) -> tuple[list[Any], dict[str, Any]]:
         ) from error
 
 
-def _forget_neighbours(path: Path) -> None:
-    """So that they are imported from this file's folder, as they are now."""
-    if not (names := neighbours_of(path).keys()):
-        return
-    _imported.update(names - sys.modules.keys())
-    for module in [module for module in sys.modules if module.partition(".")[0] in names & _imported]:
-        del sys.modules[module]
-    folder = str(path.resolve().parent)
-    sys.path[:] = [folder, *(other for other in sys.path if other != folder)]
-    importlib.invalidate_caches()
+class NeighbourFinder(importlib.abc.MetaPathFinder):
+    """Lets a policy file import the modules beside it, also from inside its methods, without a change to `sys.path`."""
+
+    def __init__(self) -> None:
+        self._folders: dict[str, str] = {}  # by a module's name
+
+    @classmethod
+    def serve(cls, path: Path) -> None:
+        """This file's neighbours are imported afresh. No module that the program itself had imported is replaced."""
+        if not (finder := next((each for each in sys.meta_path if isinstance(each, cls)), None)):
+            sys.meta_path.insert(0, finder := cls())
+        names = {name for name in neighbours_of(path) if name in finder._folders or name not in sys.modules}
+        for module in [module for module in sys.modules if module.partition(".")[0] in names]:
+            del sys.modules[module]
+        finder._folders |= dict.fromkeys(names, str(path.resolve().parent))
+        importlib.invalidate_caches()
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:  # type: ignore[override]
+        return PathFinder.find_spec(name, [self._folders[name]]) if name in self._folders else None
 
 
 def described(error: Exception, file: str | None) -> str:

@@ -15,7 +15,7 @@ ROWS_AT_ONCE = 256  # on the device
 def with_room(rows: np.ndarray, evidence: Evidence, shape: tuple[int, ...]) -> np.ndarray:
     """`rows`, or a longer copy of it, with float32 [*shape] for every chunk. New rows are 0.
 
-    The memory is of the kind that the device copies quickly. That is slow to get, so it is doubled each time.
+    The memory is pinned, so that a GPU copies it quickly. Pinning is slow, so its size doubles each time.
     """
     if rows.shape[1:] != shape:  # there are none yet, or they were another context's
         rows = np.empty((0, *shape), np.float32)
@@ -27,7 +27,7 @@ def with_room(rows: np.ndarray, evidence: Evidence, shape: tuple[int, ...]) -> n
     return longer
 
 
-def in_pieces(device: Device, rows: np.ndarray) -> Iterator[Array]:
+def in_groups(device: Device, rows: np.ndarray) -> Iterator[Array]:
     """The rows on the device, a fixed number at a time."""
     for first in range(0, len(rows), ROWS_AT_ONCE):
         yield device.upload(rows[first : first + ROWS_AT_ONCE])

@@ -19,7 +19,7 @@ from refimpl.support.errors import KVFlashError
 
 
 class Evidence:
-    """A read-only view of the run at one reselect."""
+    """What a policy may read at one reselect: the text, the latest queries and any chunk's keys."""
 
     def __init__(self, sequence: Sequence, queries: Array, upcoming: list[int]) -> None:
         self._sequence = sequence
@@ -58,12 +58,12 @@ class Evidence:
         """The keys of complete chunks, on the host: float32 [L, N, C, G, D]. `rope=False` undoes RoPE."""
         chunks = self._complete(chunks)
         keys, done = self._empty_rows(len(chunks)), 0
-        for batch, _, stored in self.stored_keys(chunks):
+        for group, _, stored in self.stored_keys(chunks):
             k = decoded(self.device, stored)
             if not rope:
-                k = without_rope(self.device, self.paged, k, positions_in(batch, self.settings.chunk))
-            self.device.download(k, keys[done : done + len(batch)].reshape(k.shape))
-            done += len(batch)
+                k = without_rope(self.device, self.paged, k, positions_in(group, self.settings.chunk))
+            self.device.download(k, keys[done : done + len(group)].reshape(k.shape))
+            done += len(group)
         return np.moveaxis(keys, 2, 0)
 
     def plain_values(self, chunks: list[int]) -> np.ndarray:
@@ -118,7 +118,7 @@ class Evidence:
 
 
 class Policy:
-    """A judge of which chunks are worth a place in the pool. Only `scores` has to be written."""
+    """An eviction policy: it scores chunks, and the best stay in the pool. Only `scores` has to be written."""
 
     scoring = True  # False promises that `scores` gives None, which saves the lookahead's probe
 

@@ -6,7 +6,7 @@ that turns the whole head it mostly measures how recent a chunk is.
 
 import numpy as np
 
-from refimpl.policies.host_rows import in_pieces, with_room
+from refimpl.policies.host_rows import in_groups, with_room
 from refimpl.policies.policy import Evidence, Policy
 
 
@@ -20,8 +20,8 @@ class QK(Policy):
     def scores(self, evidence: Evidence) -> np.ndarray:
         self._summarise_new_chunks(evidence)
         device, query = evidence.device, evidence.queries[:, -1]
-        pieces = in_pieces(device, self.summaries[: evidence.chunks])
-        scores = np.concatenate([device.download(evidence.ops.qk_scores(query, piece)) for piece in pieces])
+        groups = in_groups(device, self.summaries[: evidence.chunks])
+        scores = np.concatenate([device.download(evidence.ops.qk_scores(query, group)) for group in groups])
         return evidence.spread(scores[evidence.candidates])
 
     def _summarise_new_chunks(self, evidence: Evidence) -> None:

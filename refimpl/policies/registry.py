@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from refimpl.policies.scan import Scan
 from refimpl.support.errors import KVFlashError, whole_number
 
 BUILT_IN: dict[str, type[Policy]] = {"lru": Lru, "qk": QK, "drafter": Drafter, "scan": Scan}
-_last_served: WeakValueDictionary[int, "CheckedPolicy"] = WeakValueDictionary()  # by the id of a policy object
 
 
 def make_policy(policy: object, drafter: Model | Callable[[], Model] | None = None) -> "CheckedPolicy":
@@ -43,12 +42,38 @@ def _named(name: str) -> object:
     raise KVFlashError(f"unknown policy {name!r}; choose one of {', '.join(BUILT_IN)}, or file.py:Class")
 
 
+class SharedPolicy:
+    """One policy object that may serve several contexts. They take turns, and each gets its own state back."""
+
+    _by_id: ClassVar[WeakValueDictionary[int, "SharedPolicy"]] = WeakValueDictionary()  # a policy may be unhashable
+
+    def __init__(self) -> None:
+        self._user: Callable[[], CheckedPolicy | None] = lambda: None  # a weak reference
+        self._set_aside: WeakKeyDictionary[CheckedPolicy, dict[str, np.ndarray]] = WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, policy: object) -> "SharedPolicy":
+        return cls._by_id.setdefault(id(policy), cls())
+
+    def hand_to(self, user: "CheckedPolicy") -> None:
+        if (last := self._user()) is user:
+            return
+        if last is not None:
+            self._set_aside[last] = {key: copy.copy(value) for key, value in last.state().items()}
+        self._user = lambda: None
+        if user in self._set_aside:
+            user.guarded("reset")
+            user.guarded("restore", self._set_aside[user])
+            del self._set_aside[user]
+        self._user = ref(user)
+
+
 class CheckedPolicy(Policy):
     """A guard around any object with `scores`. What it lacks comes from `Policy`, and a fault gets a clear error."""
 
     def __init__(self, inner: Any) -> None:
         self.inner = inner
-        self._set_aside: dict[str, np.ndarray] | None = None  # its state, while it serves another context
+        self._shared = SharedPolicy.of(inner)
         self.name = next((name for name, kind in BUILT_IN.items() if type(inner) is kind), type(inner).__name__)
         self.scoring = bool(getattr(inner, "scoring", True))
 
@@ -86,18 +111,10 @@ class CheckedPolicy(Policy):
         self._call("restore", state)
 
     def _call(self, name: str, *arguments: object) -> Any:
-        """One object may serve several contexts. They take turns, and each gets its own state back."""
-        if (other := _last_served.get(id(self.inner))) is not self:
-            if other is not None:
-                other._set_aside = {key: copy.copy(value) for key, value in other.state().items()}
-            _last_served.pop(id(self.inner), None)
-            if self._set_aside is not None:
-                self._guarded("reset")
-                self._guarded("restore", self._set_aside)
-            _last_served[id(self.inner)], self._set_aside = self, None
-        return self._guarded(name, *arguments)
+        self._shared.hand_to(self)
+        return self.guarded(name, *arguments)
 
-    def _guarded(self, name: str, *arguments: object) -> Any:
+    def guarded(self, name: str, *arguments: object) -> Any:
         method: Callable[..., Any] = getattr(self.inner, name, None) or getattr(super(), name)
         try:
             return method(*arguments)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from refimpl.ops.types import Array
-from refimpl.policies.host_rows import in_pieces, with_room
+from refimpl.policies.host_rows import in_groups, with_room
 from refimpl.policies.policy import Evidence, Policy
 
 DISTANCE = 2048  # positions from each chunk's start to the queries
@@ -27,7 +27,7 @@ def best_phrase(votes: np.ndarray) -> np.ndarray:
 
 class Scan(Policy):
     def __init__(self) -> None:
-        self._scratch = np.empty(0, np.float32)  # no state: it is kept only because such memory is slow to get
+        self._scratch = np.empty(0, np.float32)  # pinned host memory, kept between reselects as it is slow to allocate
 
     def interval(self, length: int) -> int:
         return length // 1024  # a scan reads every key, so its cost per token stays flat only if it gets rarer
@@ -45,8 +45,8 @@ class Scan(Policy):
         """Two passes, since a chunk's share of the attention is known only once every chunk has been seen -> [N]."""
         device, (log_mass, log_totals) = evidence.device, self._attend(evidence, part)
         log_votes = [
-            device.download(evidence.ops.scan_votes(piece, log_totals, SHARPNESS))
-            for piece in in_pieces(device, log_mass)
+            device.download(evidence.ops.scan_votes(group, log_totals, SHARPNESS))
+            for group in in_groups(device, log_mass)
         ]
         return np.exp(np.concatenate(log_votes), dtype=np.float64)
 

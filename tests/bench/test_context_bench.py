@@ -5,7 +5,7 @@ import json
 import pytest
 from tiny_checkpoints import tiny
 
-from refimpl.cli.main import main
+from refimpl.app.cli.main import main
 from refimpl.models.load import survey_model
 
 MODEL = tiny("qwen3_5_moe")

@@ -8,13 +8,13 @@ import pytest
 from tiny_checkpoints import tiny
 
 from refimpl import ops
-from refimpl.bench import gpu
-from refimpl.bench.rigged_routing import RiggedRouting
+from refimpl.app.planning.memory_plan import MemoryPlan
+from refimpl.bench.tools import gpu
+from refimpl.bench.tools.rigged_routing import RiggedRouting
 from refimpl.device import CpuDevice
 from refimpl.models.expert_placement import MARGIN, ExpertLayer, MixtureOnGpu
 from refimpl.models.load import survey_model
 from refimpl.ops import Ops
-from refimpl.planning.memory_plan import MemoryPlan
 
 MODEL = tiny("qwen3_5_moe")
 SIZES = {"pool": 512, "kv": "q8_0", "max_ctx": 2112}
@@ -42,7 +42,7 @@ class StandIn(CpuDevice):
 @pytest.fixture
 def stand_in(monkeypatch):
     device, counts = StandIn(), count()
-    for module in ("refimpl.models.load", "refimpl.bench.experts"):
+    for module in ("refimpl.models.load", "refimpl.bench.engine.experts"):
         monkeypatch.setattr(f"{module}.open_device", lambda *_: device)
     monkeypatch.setattr(gpu, "host_copy_rate", lambda _: 50e9)
     monkeypatch.setattr(gpu, "used_memory", lambda: next(counts))

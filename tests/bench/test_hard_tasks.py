@@ -11,7 +11,7 @@ from scripts import random_ids
 from tiny_checkpoints import SMOLLM, tiny, tiny_model
 
 from refimpl import Context
-from refimpl.bench.forcing import forced
+from refimpl.bench.tools.forcing import forced
 from refimpl.bench.workbench import plots
 from refimpl.bench.workbench.arms import Contender
 from refimpl.bench.workbench.questions import exact_match, f1

@@ -11,12 +11,12 @@ import pytest
 from tiny_checkpoints import SMOLLM, tiny, tiny_model
 
 from refimpl import Context
+from refimpl.app.cli.main import main
 from refimpl.bench.workbench import recall, trials
 from refimpl.bench.workbench.intervals import bootstrap, wilson
 from refimpl.bench.workbench.report import report
 from refimpl.bench.workbench.results import Results
 from refimpl.bench.workbench.texts import Planter, Recipe, Text, Trial
-from refimpl.cli.main import main
 
 STORY = resources.files("refimpl.bench") / "story.txt"
 SAMPLE = Path(__file__).parent / "samples" / "results-v1.json"

@@ -11,13 +11,13 @@ from scripts import assert_close, random_ids
 from tiny_checkpoints import tiny, tiny_model
 
 from refimpl import Context, KVFlashError, Policy
+from refimpl.app.cli.main import main
 from refimpl.bench.workbench import recording as recording_format
 from refimpl.bench.workbench.record import record
 from refimpl.bench.workbench.recording import Moment, Recording
 from refimpl.bench.workbench.replay import replay
 from refimpl.bench.workbench.texts import Text, Trial
 from refimpl.cache_spec import Heads, Paged
-from refimpl.cli.main import main
 from refimpl.policies.policy import Evidence
 from refimpl.policies.registry import make_policy
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from tiny_checkpoints import tiny
 
-from refimpl.decoding.verifier import Verifier
+from refimpl.decoding.speculation.verifier import Verifier
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,8 @@ from scripts import (
 from tiny_checkpoints import FIXTURES, on_cpu, suited_to, tiny, tiny_model
 
 from refimpl import Context, KVFlashError, Policy, PrefixCache, load_model
+from refimpl.app.serving.conversation import Conversation
 from refimpl.paging.pager_state import chunk_bytes
-from refimpl.serving.conversation import Conversation
 from refimpl.support.tensor_file import TensorFile, write_tensor_file
 
 SMALL = {"pool": 28, "chunk": 4, "sinks": 1, "tail": 2, "tau": 3, "max_ctx": 256, "exact": False}

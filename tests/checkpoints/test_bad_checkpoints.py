@@ -176,7 +176,7 @@ def test_no_network_gives_one_line_quickly(tmp_path):
         unanswered.bind(("127.0.0.1", 0))  # ours, and not listening
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{unanswered.getsockname()[1]}", "NO_PROXY": "*", "no_proxy": "*"}
         environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-        script = "from refimpl.cli.main import main; raise SystemExit(main())"
+        script = "from refimpl.app.cli.main import main; raise SystemExit(main())"
         command = [sys.executable, "-c", script, "generate", "someone/model", "--prompt", "Hi", "--device", "cpu"]
         environment |= hub | {"HF_HOME": str(tmp_path)}
         result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=15)

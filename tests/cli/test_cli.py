@@ -133,7 +133,7 @@ def test_bad_input_gets_one_line_and_status_2(kvflash, flags, words):
 
 def test_a_host_store_that_cannot_fit_is_refused_before_the_weights_load(kvflash, monkeypatch, document):
     monkeypatch.setattr("refimpl.paging.host_store.available_host_memory", lambda: 1000)
-    monkeypatch.setattr("refimpl.serving.engine.load_model", None)
+    monkeypatch.setattr("refimpl.app.serving.engine.load_model", None)
     status, _, err = kvflash("generate", MODEL, "--device", "cpu", "--prompt-file", document, "--pool", 512)
     assert status == 2 and "on the host and" in err
 

@@ -7,9 +7,9 @@ import pytest
 from tiny_checkpoints import tiny
 
 from refimpl import ExpertProfile, load_model
+from refimpl.app.planning.memory_plan import MemoryPlan
 from refimpl.device import CpuDevice
 from refimpl.models.expert_placement import MIB
-from refimpl.planning.memory_plan import MemoryPlan
 
 MODEL, POOL = tiny("qwen3_5_moe"), ["--pool", "512", "--max-ctx", "2048", "--policy", "scan"]
 GENERATE = ["generate", MODEL, *POOL, "--prompt", "Hello", "--max-tokens", "5", "--device", "cpu", "--json"]
@@ -61,7 +61,7 @@ def test_a_drafter_that_compresses_is_counted_once(flags, kvflash, card, monkeyp
 
     card(free)
     expected = kvflash(*GENERATE, *options)[2].split("\nread ")[0]
-    monkeypatch.setattr("refimpl.serving.engine.load_model", loading)
+    monkeypatch.setattr("refimpl.app.serving.engine.load_model", loading)
     assert kvflash(*GENERATE, *options)[2].split("\nread ")[0] == expected and "free after the weights" in expected
     assert len(seen) == 2 and (not flags or seen[0] == (MODEL, free))  # the experts are placed in all that was free
 
@@ -108,7 +108,7 @@ def test_chat_saves_a_profile_when_it_ends(kvflash, tmp_path):
 def test_bad_flags_are_refused_before_the_model_loads(flags, complaint, kvflash, tmp_path, monkeypatch):
     shutil.copy(f"{MODEL}/config.json", tmp_path)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("refimpl.serving.engine.load_model", None)
+    monkeypatch.setattr("refimpl.app.serving.engine.load_model", None)
     status, _, err = kvflash(*GENERATE, *flags.split())
     assert status == 2 and complaint in err and err.count("\n") == 1
 

@@ -7,9 +7,9 @@ import pytest
 from tiny_checkpoints import FIXTURES, tiny
 
 from refimpl import KVFlashError
-from refimpl.cli import original
-from refimpl.cli.flags import engine_options
-from refimpl.cli.main import make_parser
+from refimpl.app.cli import original
+from refimpl.app.cli.flags import engine_options
+from refimpl.app.cli.main import make_parser
 
 
 @pytest.fixture

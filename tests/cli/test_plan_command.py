@@ -8,7 +8,7 @@ from checkpoint_tools import FIXTURES, VARIANTS
 from tiny_checkpoints import tiny_model
 
 from refimpl import Context, load_model
-from refimpl.cli.main import main
+from refimpl.app.cli.main import main
 from refimpl.device import CpuDevice
 from refimpl.models.expert_placement import MARGIN, MIB
 from refimpl.policies.registry import BUILT_IN
@@ -92,7 +92,7 @@ def test_planned_host_rows_cover_the_policys(name, rows, plan):
 
 
 def test_a_batch_that_cannot_fit_the_host_is_refused(kvflash, monkeypatch):
-    monkeypatch.setattr("refimpl.planning.memory_plan.available_host_memory", lambda: 100 * MIB)
+    monkeypatch.setattr("refimpl.app.planning.memory_plan.available_host_memory", lambda: 100 * MIB)
     command = ["generate", FIXTURES / "llama", "--device", "cpu", "--batch", "128", "--max-tokens", "1", "--prompt"]
     status, _, error = kvflash(*command, "x" * 8000)
     assert status == 2 and "lower --batch" in error and kvflash(*command, "x")[0] == 0
@@ -123,7 +123,7 @@ def test_plan_reports_a_gpu_that_is_too_small(plan, large_mixture):
 
 def test_generate_refuses_what_cannot_fit_before_loading(large_mixture, monkeypatch, capsys):
     monkeypatch.setattr(CpuDevice, "free_memory", lambda self: 5 << 30)
-    monkeypatch.setattr("refimpl.serving.engine.tokenizer_of", lambda source: tiny_model("llama").tokenizer)
+    monkeypatch.setattr("refimpl.app.serving.engine.tokenizer_of", lambda source: tiny_model("llama").tokenizer)
     flags = ["--prompt", "Hi", "--device", "cpu", "--pool", "full", "--kv", "f32"]
     assert main(["generate", str(large_mixture), *flags]) == 2
     assert "does not fit the GPU: 4.5 GiB of weights + 2.0 GiB of KV" in capsys.readouterr().err

@@ -5,9 +5,9 @@ from browser import chromium
 from selenium.webdriver import ActionChains, Keys
 from trace_tools import SAMPLE, read, write
 
-from refimpl.conformance.judge import Judge
-from refimpl.conformance.trace_format import open_trace
-from refimpl.conformance.trace_page import write_page
+from refimpl.conformance.pagers.judge import Judge
+from refimpl.conformance.pagers.trace_format import open_trace
+from refimpl.conformance.pagers.trace_page import write_page
 
 pytestmark = pytest.mark.slow
 

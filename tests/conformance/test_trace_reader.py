@@ -11,8 +11,8 @@ from trace_tools import HEADER, SAMPLE, read, write
 
 from refimpl import KVFlashError
 from refimpl.conformance import BrokenRule, check_trace
-from refimpl.conformance.trace_format import EVENTS, LONGEST_LINE
-from refimpl.conformance.trace_page import write_page
+from refimpl.conformance.pagers.trace_format import EVENTS, LONGEST_LINE
+from refimpl.conformance.pagers.trace_page import write_page
 
 TEXT, LINES = SAMPLE.read_text(encoding="utf-8"), read(SAMPLE)
 SAVED = {

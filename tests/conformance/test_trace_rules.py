@@ -6,7 +6,7 @@ import pytest
 from trace_tools import HEADER, SAMPLE, read, strangers_trace, write
 
 from refimpl.conformance import BrokenRule, check_trace
-from refimpl.conformance.rules import RULES
+from refimpl.conformance.pagers.rules import RULES
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from adapters import OURS
 from safetensors.numpy import load_file, save_file
 
 from refimpl.conformance.answers import OPS
-from refimpl.conformance.vectors import write_vectors
+from refimpl.conformance.kernels.vectors import write_vectors
 
 SAMPLES = Path(__file__).parent / "samples"
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from refimpl import Context
 from refimpl.course import family_exercises, model_exercises
-from refimpl.course.diagnosis import diagnose
 from refimpl.course.exercises import check_policy
 from refimpl.course.fixtures import load_fixture
+from refimpl.course.grading.diagnosis import diagnose
 from refimpl.course.line_by_line import step_through
 from refimpl.course.model_exercises import check_attention
 from refimpl.course.my_ops import LESSON_OF, compare, my_ops

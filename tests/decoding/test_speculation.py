@@ -21,9 +21,9 @@ from tiny_checkpoints import FIXTURES, suited_to, tiny_model
 
 from refimpl import Context, KVFlashError, load_model, load_proposer
 from refimpl.cache.recent import Taps
-from refimpl.decoding.ddtree import build_tree
 from refimpl.decoding.sampling import Sampler
-from refimpl.decoding.token_tree import TokenTree
+from refimpl.decoding.speculation.ddtree import build_tree
+from refimpl.decoding.speculation.token_tree import TokenTree
 
 SMALL = {
     "pool": 48,

@@ -11,7 +11,7 @@ from kernel_inputs import attention, awkward_rows, frequencies, full_rows, ints,
 from ml_dtypes import bfloat16
 
 import cuda_kernels
-from refimpl.decoding.token_tree import TokenTree
+from refimpl.decoding.speculation.token_tree import TokenTree
 from refimpl.ops.formats.tq3 import THRESHOLDS, randomised_hadamard
 from refimpl.ops.formats.weights import WEIGHT_FORMATS, random_matrix
 from refimpl.ops.types import Attended
@@ -422,20 +422,20 @@ for number, size in [*product(range(1, 7), [128]), (7, 256), (7, 512), (9, 128),
 # Quantised weights. A kernel sees a format only through `pieces.py`, so the simulator tries each format on few kernels.
 
 
-def matrix(rng, kind, *shape, exact=False):
+def matrix(rng, kind, *shape, unrounded=False):
     if kind in WEIGHTS:
         return normal(rng, *shape, dtype=WEIGHTS[kind], deviation=shape[-1] ** -0.5)
-    return replace(random_matrix(kind, shape, shape[-1] ** -0.5, int(rng.integers(1000))), exact=exact)
+    return replace(random_matrix(kind, shape, shape[-1] ** -0.5, int(rng.integers(1000))), unrounded=unrounded)
 
 
-def quantised(rng, kinds, tokens, outputs, inputs, exact=False):
-    weights = [matrix(rng, kind, count, inputs, exact=exact) for count, kind in zip(outputs, cycle(kinds))]
+def quantised(rng, kinds, tokens, outputs, inputs, unrounded=False):
+    weights = [matrix(rng, kind, count, inputs, unrounded=unrounded) for count, kind in zip(outputs, cycle(kinds))]
     return strided(rng, tokens, inputs), *weights
 
 
-def quantised_mlp(rng, kinds, tokens, width, inner, exact=False, experts=(), top_k=None):
+def quantised_mlp(rng, kinds, tokens, width, inner, unrounded=False, experts=(), top_k=None):
     shapes = [(inner, width), (inner, width), (width, inner)]
-    weights = [matrix(rng, kind, *experts, *shape, exact=exact) for shape, kind in zip(shapes, cycle(kinds))]
+    weights = [matrix(rng, kind, *experts, *shape, unrounded=unrounded) for shape, kind in zip(shapes, cycle(kinds))]
     if not experts:
         return strided(rng, tokens, width), *weights, "silu"
     chosen = np.array([rng.permutation(*experts)[:top_k] for _ in range(tokens)], np.int32)
@@ -446,14 +446,23 @@ def quantised_table(rng, kind, rows, width):
     return matrix(rng, kind, rows, width), ints(rows - 1, 0, 1, 1)
 
 
-def add_quantised(op, name, make, tier, tokens, exact=False, **settings):
+def add_quantised(op, name, make, tier, tokens, unrounded=False, **settings):
     """An MLP rounds twice, and its gate passes an error on enlarged."""
-    if exact or (op == "mix_experts" and tokens < 32):
+    if unrounded or (op == "mix_experts" and tokens < 32):
         tolerance = FLOAT32
     else:
         tolerance = INTEGERS if tokens == 1 else HALF if tokens <= 96 or op == "mix_experts" else BFLOAT
         tolerance *= 2 if make is quantised_mlp else 1
-    add(op, f"{name}-{tokens}{'-exact' * exact}", make, tolerance, tier, tokens=tokens, exact=exact, **settings)
+    add(
+        op,
+        f"{name}-{tokens}{'-unrounded' * unrounded}",
+        make,
+        tolerance,
+        tier,
+        tokens=tokens,
+        unrounded=unrounded,
+        **settings,
+    )
 
 
 for kind, stored in WEIGHT_FORMATS.items():
@@ -461,23 +470,27 @@ for kind, stored in WEIGHT_FORMATS.items():
     add("embed", kind, quantised_table, SAME_BYTES, kind=kind, rows=3, width=2 * block)
     add("embed", f"{kind}-real", quantised_table, SAME_BYTES, CARD_ONLY, kind=kind, rows=7001, width=5120)
     add_quantised("linear", kind, quantised, quick_if(kind == "q6_k"), 1, kinds=[kind], outputs=[8], inputs=block)
-    for tokens, exact in [(1, False), (1, True), (19, False), (19, True), (100, False)]:
+    for tokens, unrounded in [(1, False), (1, True), (19, False), (19, True), (100, False)]:
         real = {"kinds": [kind], "outputs": [1028], "inputs": 6400 + block}
-        add_quantised("linear", f"{kind}-real", quantised, large, tokens, exact, **real)
+        add_quantised("linear", f"{kind}-real", quantised, large, tokens, unrounded, **real)
     for tokens in [3, 200]:
         real = {"kinds": [kind], "width": 768, "inner": 768, "experts": [5], "top_k": 4}
         add_quantised("mix_experts", f"{kind}-real", quantised_mlp, CARD_ONLY, tokens, **real)
-for tokens, exact in [(1, False), (1, True), (3, False), (3, True), (97, False)]:
+for tokens, unrounded in [(1, False), (1, True), (3, False), (3, True), (97, False)]:
     mixed = {"kinds": ["q5_0", "f32", "q8_0", "q5_0"], "outputs": [6, 1, 5, 4], "inputs": 160}
-    add_quantised("linears", "quantised", quantised, quick_if(tokens < 97 and not exact), tokens, exact, **mixed)
+    add_quantised(
+        "linears", "quantised", quantised, quick_if(tokens < 97 and not unrounded), tokens, unrounded, **mixed
+    )
     small = {"kinds": ["q4_0", "f16", "q8_0"], "width": 32, "inner": 32}
-    add_quantised("gated_mlp", "quantised", quantised_mlp, SLOW if tokens == 3 else CARD_ONLY, tokens, exact, **small)
+    add_quantised(
+        "gated_mlp", "quantised", quantised_mlp, SLOW if tokens == 3 else CARD_ONLY, tokens, unrounded, **small
+    )
     mixed = {"kinds": ["q6_k", "q4_k", "f32", "q4_k"], "outputs": [1024, 600, 48, 47], "inputs": 5120}
-    add_quantised("linears", "quantised-real", quantised, CARD_ONLY, tokens, exact, **mixed)
+    add_quantised("linears", "quantised-real", quantised, CARD_ONLY, tokens, unrounded, **mixed)
     real = {"kinds": ["q4_k", "q5_k", "q6_k"], "width": 512, "inner": 17408}
-    add_quantised("gated_mlp", "quantised-real", quantised_mlp, CARD_ONLY, tokens, exact, **real)
+    add_quantised("gated_mlp", "quantised-real", quantised_mlp, CARD_ONLY, tokens, unrounded, **real)
     real = {"kinds": ["q4_k", "bf16", "q5_0"], "width": 2816, "inner": 704, "experts": [6], "top_k": 3}
-    add_quantised("mix_experts", "quantised-real", quantised_mlp, CARD_ONLY, tokens, exact, **real)
+    add_quantised("mix_experts", "quantised-real", quantised_mlp, CARD_ONLY, tokens, unrounded, **real)
 add_quantised("linear", "two-tiles", quantised, SLOW, 17, kinds=["q4_k"], outputs=[33], inputs=256)
 small = {"width": 32, "inner": 32, "experts": [2], "top_k": 1}
 add_quantised("mix_experts", "quantised", quantised_mlp, SLOW, 1, kinds=["q4_0", "f32", "q8_0"], **small | {"top_k": 2})

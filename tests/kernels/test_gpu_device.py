@@ -16,8 +16,8 @@ from kernel_inputs import normal
 from ml_dtypes import bfloat16
 
 from cuda_kernels.cards import CARDS, acting_as
-from refimpl.bench import attention as bench
-from refimpl.cli.main import main
+from refimpl.app.cli.main import main
+from refimpl.bench.kernels import attention as bench
 from refimpl.decoding.sampling import Sampler
 from refimpl.device import CpuDevice, open_device
 from refimpl.support.errors import KVFlashError

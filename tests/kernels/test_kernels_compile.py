@@ -245,7 +245,7 @@ def test_the_cache_serves_only_whole_files(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_command_names_each_kernel_that_it_has_to_compile(tmp_path):
     code = (
-        "from test_kernels_compile import *; from refimpl.cli import demo, main; "
+        "from test_kernels_compile import *; from refimpl.app.cli import demo, main; "
         "demo.run = lambda _: compiler.machine_code(launches_of('gate-silu', AMPERE)[0].variant, (8, 6)) and 0; "
         "main.main(['demo']); main.main(['demo'])"
     )

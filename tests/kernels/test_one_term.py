@@ -9,7 +9,7 @@ from kernel_harness import assert_close, in_simulator, on_gpu
 from kernel_inputs import normal
 from ml_dtypes import bfloat16
 
-from refimpl.decoding.speculator import MOST_NODES
+from refimpl.decoding.speculation.speculator import MOST_NODES
 from refimpl.ops.formats.weights import random_matrix
 from refimpl.support.errors import KVFlashError
 

@@ -33,7 +33,7 @@ def a_view_is_packed_in_parts(run):
 
 def a_tall_matrix_is_multiplied_in_slabs(run):
     rng = np.random.default_rng(0)
-    x, weight = normal(rng, 2, 256), matrix(rng, "q4_k", 5, 256, exact=True)
+    x, weight = normal(rng, 2, 256), matrix(rng, "q4_k", 5, 256, unrounded=True)
     with patch("cuda_kernels.ops.quantised.dequantise.SLAB_BYTES", 3 * 4 * 256):
         assert_close(run("linear", x, weight), ops.linear(x, weight), FLOAT32)
 
@@ -89,7 +89,7 @@ def random_weights_have_the_spread_asked_for(run):
     from cuda_kernels.ops.quantised import packing
 
     with patch.object(packing, "RANDOM_BLOCKS", 31):
-        table = packing.random_packed("iq3_s", (4, 16 * 256), 0.5, seed=0, exact=False)
+        table = packing.random_packed("iq3_s", (4, 16 * 256), 0.5, seed=0, unrounded=False)
     rows = run("embed", table, ints(0, 1, 2, 3))
     assert abs(rows.std() - 0.5) < 0.05 and abs(np.corrcoef(rows)[0, 1:]).max() < 0.3
 

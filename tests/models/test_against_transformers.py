@@ -20,12 +20,12 @@ from checkpoint_tools import (
 from gguf_tools import golden
 
 from refimpl import load_model
+from refimpl.app.cli.main import main
+from refimpl.bench.engine.parity import compare, trace_kvflash, trace_transformers
 from refimpl.bench.facts import story
-from refimpl.bench.parity import compare, trace_kvflash, trace_transformers
 from refimpl.cache.model_cache import paged_layers
 from refimpl.checkpoints.config import read_config
 from refimpl.checkpoints.tokenizer_files import read_tokenizer
-from refimpl.cli.main import main
 from refimpl.models.gemma4 import plan_attention
 from refimpl.models.load import survey_model
 

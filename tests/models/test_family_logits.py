@@ -18,7 +18,7 @@ from checkpoint_tools import (
 )
 
 from refimpl import Context, load_model
-from refimpl.bench.parity import compare
+from refimpl.bench.engine.parity import compare
 from refimpl.cache_spec import Shared
 from refimpl.checkpoints.weights import Holding
 from refimpl.models.load import survey_model

@@ -9,8 +9,8 @@ import tokenizers
 from checkpoint_tools import needs_published, published_copy, published_tensors, write_hollow_weights
 
 from refimpl import Context, load_model
+from refimpl.app.cli.main import main
 from refimpl.checkpoints.safetensors_files import SafetensorsFiles
-from refimpl.cli.main import main
 from refimpl.device import CpuDevice
 
 pytestmark = needs_published

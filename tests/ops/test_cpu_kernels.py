@@ -35,7 +35,7 @@ def noise(*shape, seed=0):
 def matrix(format, *shape, seed=0):
     if format in FLOATS:
         return (noise(*shape, seed=seed) * shape[-1] ** -0.5).astype(FLOATS[format])
-    return replace(random_matrix(format, shape, shape[-1] ** -0.5, seed), exact=True)
+    return replace(random_matrix(format, shape, shape[-1] ** -0.5, seed), unrounded=True)
 
 
 def assert_close(ours, theirs, tolerance=1e-5):
@@ -59,7 +59,7 @@ def test_a_token_has_the_same_bits_alone_and_in_a_batch(format):
 
 @pytest.mark.parametrize("format", slow_but("q4_k", WEIGHT_FORMATS))
 def test_the_fast_path_is_the_product_with_activations_rounded_to_16_bits(format):
-    x, weights = noise(1, 512), replace(matrix(format, 39, 512), exact=False)
+    x, weights = noise(1, 512), replace(matrix(format, 39, 512), unrounded=False)
     x[0, 100] = -3276.7  # so the unit is a tenth
     fast, dequantised = twins.linear(x, weights), weights.dequantise().astype(np.float64)
     assert_close(fast, np.rint(x * 10.0) / 10 @ dequantised.T, 2e-4)
@@ -67,7 +67,7 @@ def test_the_fast_path_is_the_product_with_activations_rounded_to_16_bits(format
 
 
 def test_the_fast_path_on_zeros_and_on_what_is_not_finite():
-    weights = replace(matrix("q4_k", 3, 256), exact=False)
+    weights = replace(matrix("q4_k", 3, 256), unrounded=False)
     assert not twins.linear(np.zeros((1, 256), np.float32), weights).any()
     for value in (np.nan, np.inf):
         x = noise(1, 256)

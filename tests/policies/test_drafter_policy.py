@@ -94,7 +94,7 @@ def test_marks_are_few_and_never_far_from_a_rewind():
 
 def test_bound(llama, hybrid, monkeypatch):
     """Past the staging buffer's size, a longer text allocates nothing new and moves no larger array."""
-    monkeypatch.setattr(staging, "BATCH_CHUNKS", 16)
+    monkeypatch.setattr(staging, "GROUP_CHUNKS", 16)
     largest = {}
 
     def metered(name, call):

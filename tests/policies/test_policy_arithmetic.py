@@ -116,7 +116,7 @@ def scores_of(name, evidence):
 
 @pytest.mark.parametrize(("family", "kv"), CASES)
 def test_scores_follow_their_definitions(monkeypatch, family, kv):
-    monkeypatch.setattr(staging, "BATCH_CHUNKS", 7)  # so that the chunks come in several batches
+    monkeypatch.setattr(staging, "GROUP_CHUNKS", 7)  # so that the chunks come in several batches
     monkeypatch.setattr(host_rows, "ROWS_AT_ONCE", 5)
     model = tiny_model(family)
     tap = Tap(monkeypatch, model.layout, kv)

@@ -13,10 +13,10 @@ from pathlib import Path
 from server_tools import CHAT, COMPLETE, serving
 
 from refimpl import load_model
+from refimpl.app.cli.flags import start_engine
+from refimpl.app.cli.main import main, make_parser
+from refimpl.app.serving import engine
 from refimpl.bench.facts import story
-from refimpl.cli.flags import start_engine
-from refimpl.cli.main import main, make_parser
-from refimpl.serving import engine
 
 QUESTIONS = ["Who brought the flour up the hill?", "What did Pim do?", "And why?", "Who else was there?"]
 PROMPT, WRITTEN = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10,", 200

@@ -11,7 +11,7 @@ import time
 import tracemalloc
 
 from refimpl import Context
-from refimpl.cli.main import main
+from refimpl.app.cli.main import main
 from refimpl.paging.host_store import HostStore
 
 decode = Context._decode

@@ -11,7 +11,7 @@ from scripted_model import QWEN, talking_checkpoint
 from server_tools import CHAT, COMPLETE, MESSAGES, asking, serving
 
 from refimpl import KVFlashError
-from refimpl.server import limits
+from refimpl.app.server import limits
 
 USER = {"role": "user", "content": "Hi"}
 BULK = {

@@ -105,8 +105,8 @@ def test_another_address_without_a_key_gets_a_warning(kvflash, talking, monkeypa
         def listen(self):
             pass
 
-    monkeypatch.setattr("refimpl.cli.serve._listener", lambda host, port: Unbound())
-    monkeypatch.setattr("refimpl.server.listening.serve", lambda app, worker, listener: worker.stop())
+    monkeypatch.setattr("refimpl.app.cli.serve._listener", lambda host, port: Unbound())
+    monkeypatch.setattr("refimpl.app.server.listening.serve", lambda app, worker, listener: worker.stop())
     command = ["serve", talking, "--device", "cpu", "--host", "192.0.2.1"]
     assert "give --api-key" in kvflash(*command)[2] and "warning" not in kvflash(*command, "--api-key", "k")[2]
 

@@ -10,7 +10,7 @@ from scripts import assert_close, assert_same_bits, ledger
 from tiny_checkpoints import tiny
 
 from refimpl import Context, KVFlashError, PrefixCache, load_model
-from refimpl.serving.conversation import Conversation
+from refimpl.app.serving.conversation import Conversation
 
 DOCUMENT = "The quick brown fox jumps over the lazy dog. " * 4
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ CONTENT }}<|im_end|>\n{% endfor %}"

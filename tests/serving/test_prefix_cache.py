@@ -35,7 +35,7 @@ def test_a_hit_has_the_bits_of_a_cold_run(model, tmp_path_factory, pool, policy,
     assert ask(cache, document + random_ids(first, 1), model, length, **options)[1] == 0
     warm, reused = ask(cache, document + random_ids(second, 2), model, length, **options)
     cold, _ = ask(None, document + random_ids(second, 2), model, **options)
-    assert reused > length - warm.settings.lookahead - warm.settings.batch_positions
+    assert reused > length - warm.settings.max_lookahead - warm.settings.batch_positions
     assert_same_bits(warm.logits, cold.logits)
     assert_same_bits(play(warm, [Generate(11)]), play(cold, [Generate(11)]))
     assert ledger(warm) == ledger(cold)

@@ -10,10 +10,10 @@ from scripted_model import dictate, talking_checkpoint
 from scripts import random_ids
 
 from refimpl import Context, KVFlashError, load_model, load_proposer
+from refimpl.app.serving.conversation import Conversation
+from refimpl.app.serving.reply import Reasoning, Reply, Scanner
+from refimpl.app.serving.tool_calls import parse_call
 from refimpl.decoding.sampling import Penalties, Sampler
-from refimpl.serving.conversation import Conversation
-from refimpl.serving.reply import Reasoning, Reply, Scanner
-from refimpl.serving.tool_calls import parse_call
 
 TYPES = {"port": {"type": "string"}, "days": {"type": "integer"}, "note": {"anyOf": [{"type": "string"}]}}
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"properties": TYPES}}}]

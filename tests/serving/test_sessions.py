@@ -6,8 +6,8 @@ from scripted_model import talking_checkpoint
 from scripts import assert_close, assert_same_bits
 
 from refimpl import Context, KVFlashError
-from refimpl.serving.engine import Engine, EngineOptions
-from refimpl.serving.service import Report, Request, Service
+from refimpl.app.serving.engine import Engine, EngineOptions
+from refimpl.app.serving.service import Report, Request, Service
 
 POOL = {"chunk": 8, "tail": 4, "tau": 4, "kv": "f32", "max_ctx": 2000, "gate": None, "exact": False}
 SYSTEM = {"role": "system", "content": "You answer for the harbour office, in few words. " * 2}

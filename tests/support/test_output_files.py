@@ -9,10 +9,10 @@ import pytest
 from tiny_checkpoints import FIXTURES, tiny, tiny_model
 
 from refimpl import Context, KVFlashError
-from refimpl.bench import reports
+from refimpl.bench.tools import reports
 from refimpl.bench.workbench.results import Results
 from refimpl.conformance import tracing
-from refimpl.conformance.trace_page import write_page
+from refimpl.conformance.pagers.trace_page import write_page
 
 DOCUMENT = b'A report on {"format":"kvflash-snapshot"} and "kvflash-trace".\n'
 

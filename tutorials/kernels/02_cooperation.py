@@ -299,6 +299,6 @@ print(check_shuffle(subtract_max))
 # - [`cuda_kernels/reductions.py`](../../cuda_kernels/reductions.py): the engine's butterflies, and a sum over a whole
 #   thread block that uses both shuffles and shared memory.
 # - [`cuda_kernels/ops/norms.py`](../../cuda_kernels/ops/norms.py): RMSNorm, which is one such sum and one map.
-# - [`refimpl/course/kernel_races.py`](../../refimpl/course/kernel_races.py): how the races are found.
+# - [`refimpl/course/watching/kernel_races.py`](../../refimpl/course/watching/kernel_races.py): how the races are found.
 # - Lindholm, Nickolls, Oberman and Montrym, [NVIDIA Tesla: A Unified Graphics and Computing
 #   Architecture](https://doi.org/10.1109/MM.2008.31), 2008: the hardware behind warps and shared memory.

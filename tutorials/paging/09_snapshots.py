@@ -170,7 +170,7 @@ print(check_usable_prefix(usable_prefix))
 #
 # - `save` and `load` in [`refimpl/context.py`](../../refimpl/context.py), and the file's format in
 #   [Snapshots](../../docs/snapshots.md).
-# - [`refimpl/serving/prefix_cache.py`](../../refimpl/serving/prefix_cache.py): what else goes into an entry's key.
+# - [`refimpl/prefix_cache.py`](../../refimpl/prefix_cache.py): what else goes into an entry's key.
 # - Zheng et al., [SGLang](https://arxiv.org/abs/2312.07104), 2023: RadixAttention, a prefix cache in the form of a
 #   tree.
 # - Pan et al., [Marconi](https://arxiv.org/abs/2411.19379), 2024: prefix caching for models with recurrent state.

@@ -163,8 +163,8 @@ print(check_guesses_allowed(guesses_allowed))
 # %% [markdown]
 # ## Read next
 #
-# - [`refimpl/decoding/speculator.py`](../../refimpl/decoding/speculator.py): one round. Then
-#   [`verifier.py`](../../refimpl/decoding/verifier.py) and [`gates.py`](../../refimpl/decoding/gates.py).
+# - [`refimpl/decoding/speculation/speculator.py`](../../refimpl/decoding/speculation/speculator.py): one round. Then
+#   [`verifier.py`](../../refimpl/decoding/speculation/verifier.py) and [`gates.py`](../../refimpl/decoding/gates.py).
 # - [Speculative decoding](../../docs/speculation.md): the real proposers, and trees of guesses.
 # - Leviathan, Kalman and Matias, [Fast Inference from Transformers via Speculative
 #   Decoding](https://arxiv.org/abs/2211.17192), 2022.

@@ -137,7 +137,7 @@ print(check_join(join))
 #
 # - [`refimpl/ops/partial_attention.py`](../../refimpl/ops/partial_attention.py): your `join`, for every token and head.
 # - [`refimpl/paging/streaming.py`](../../refimpl/paging/streaming.py): the double buffer that the pieces go through.
-# - [`refimpl/decoding/proposers/pool_draft.py`](../../refimpl/decoding/proposers/pool_draft.py): the draft.
+# - [`refimpl/decoding/speculation/proposers/pool_draft.py`](../../refimpl/decoding/speculation/proposers/pool_draft.py): the draft.
 # - Milakov and Gimelshein, [Online normalizer calculation for softmax](https://arxiv.org/abs/1805.02867), 2018.
 # - Dao et al., [FlashAttention](https://arxiv.org/abs/2205.14135), 2022: the same join, between tiles on a GPU.
 # - Sun et al., [TriForce](https://arxiv.org/abs/2404.11912), 2024: a model that drafts from a part of its own cache.

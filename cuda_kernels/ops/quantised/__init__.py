@@ -40,7 +40,7 @@ def on_rung(rung: ModuleType, x: Array, weight: PackedMatrix) -> Array:
 
 
 def may_use_tensor_cores(*weights: PackedMatrix) -> bool:
-    return backend().capability >= (8, 0) and not any(weight.exact for weight in weights)
+    return backend().capability >= (8, 0) and not any(weight.unrounded for weight in weights)
 
 
 def products(x: Array, weights: Sequence[PackedMatrix]) -> list[Array]:
@@ -58,7 +58,7 @@ def products(x: Array, weights: Sequence[PackedMatrix]) -> list[Array]:
 
 
 def _of_one_token(x: Array, weights: Sequence[PackedMatrix]) -> list[Array]:
-    if any(weight.exact for weight in weights):
+    if any(weight.unrounded for weight in weights):
         return [rung3_several_rows.run(x, weight) for weight in weights]
     integers = as_integers(x)
     product_of: dict[PackedMatrix, Array] = {}

@@ -27,7 +27,7 @@ class PackedMatrix:
     format: str
     planes: tuple[Array, ...]  # flat uint8, row after row
     shape: tuple[int, ...]  # [..., out, in]
-    exact: bool
+    unrounded: bool
 
     @property
     def dtype(self) -> WeightFormat:
@@ -67,7 +67,7 @@ def pack(matrix: QuantisedMatrix) -> PackedMatrix:
             target[done : done + len(blocks)] = _in_words(blocks[:, source], plane)
         done += len(blocks)
     grid = [] if layout.grid is None else [arrays.asarray(layout.grid.view(np.uint8))]
-    return PackedMatrix(matrix.format, tuple(part.ravel() for part in targets + grid), matrix.shape, matrix.exact)
+    return PackedMatrix(matrix.format, tuple(part.ravel() for part in targets + grid), matrix.shape, matrix.unrounded)
 
 
 def _in_words(packed: Array, plane: Plane) -> Array:
@@ -85,15 +85,15 @@ def take_apart(stack: Array) -> Apart:
     if not isinstance(stack, PackedMatrix):
         return array_apart(stack)
     count = len(GPU_FORMATS[stack.format].planes)
-    format, grid, matrix, exact = stack.format, stack.planes[count:], stack.shape[1:], stack.exact
+    format, grid, matrix, unrounded = stack.format, stack.planes[count:], stack.shape[1:], stack.unrounded
 
     def put_together(parts: Sequence[Array]) -> PackedMatrix:
-        return PackedMatrix(format, (*(part.ravel() for part in parts), *grid), (len(parts[0]), *matrix), exact)
+        return PackedMatrix(format, (*(part.ravel() for part in parts), *grid), (len(parts[0]), *matrix), unrounded)
 
     return [plane.reshape(len(stack), -1) for plane in stack.planes[:count]], put_together
 
 
-def random_packed(format: str, shape: tuple[int, ...], deviation: float, seed: int, exact: bool) -> PackedMatrix:
+def random_packed(format: str, shape: tuple[int, ...], deviation: float, seed: int, unrounded: bool) -> PackedMatrix:
     """The host draws a few thousand blocks. A larger matrix repeats them in a random order, on the device."""
     count = math.prod(stored_shape(format, shape)) // WEIGHT_FORMATS[format].block_bytes
     few, planes = min(count, RANDOM_BLOCKS), len(GPU_FORMATS[format].planes)
@@ -101,4 +101,4 @@ def random_packed(format: str, shape: tuple[int, ...], deviation: float, seed: i
     if count > few:
         order = backend().arrays.asarray(np.random.default_rng(seed).integers(few, size=count, dtype=np.int32))
         drawn = (*(plane.reshape(few, -1).take(order, axis=0).ravel() for plane in drawn[:planes]), *drawn[planes:])
-    return PackedMatrix(format, drawn, tuple(shape), exact)
+    return PackedMatrix(format, drawn, tuple(shape), unrounded)

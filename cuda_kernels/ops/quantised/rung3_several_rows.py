@@ -1,4 +1,4 @@
-"""Rung 3: a thread takes the same piece of several rows. The engine runs it for `exact` weights.
+"""Rung 3: a thread takes the same piece of several rows. The engine runs it for `unrounded` weights.
 
 An activation is 32 bits and a Q4_K weight 4.5, so most of what rung 2 loaded was x. Four rows now share each of those
 loads. The weights of all four are asked for together, too, so their waits overlap.

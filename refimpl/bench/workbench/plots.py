@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from refimpl.bench.reports import save_plot
+from refimpl.bench.tools.reports import save_plot
 from refimpl.bench.workbench.arms import FULL
 from refimpl.bench.workbench.intervals import wilson
 from refimpl.bench.workbench.report import by_condition

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from refimpl.bench.workbench.texts import Text, Trial, longest
-from refimpl.checkpoints.tokenizer import shared_length
 from refimpl.models.model import Model
-from refimpl.serving.conversation import user_turn
+from refimpl.prompts import split_question, user_turn
 from refimpl.support.errors import KVFlashError
 from refimpl.support.text_files import checked_text, read_text
 
@@ -61,11 +60,12 @@ def text_of(question: Question, model: Model, max_tokens: int, probed: int) -> T
     """As `kvflash generate` would ask it. The last `probed` tokens are left for the trial."""
     if (tokenizer := model.tokenizer) is None or tokenizer.chat_template is None:
         raise KVFlashError(f"{model.name} needs a tokenizer and a chat template to be asked questions")
-    ids, other = (
-        tokenizer.encode_chat([user_turn(question.document, words)], enable_thinking=False)
-        for words in (question.question, "\N{SECTION SIGN}")
-    )
-    lookahead = max(len(ids) - shared_length(ids, other), 2) if question.question else True
+
+    def encode(words: str) -> list[int]:
+        return tokenizer.encode_chat([user_turn(question.document, words)], enable_thinking=False)
+
+    ids = encode(question.question)
+    lookahead = len(ids) - split_question(ids, encode) if question.question else True
     split = max(len(ids) - probed, 1)
     trial = Trial("questions", ids[split:], [], lookahead=lookahead, free=max_tokens, answers=question.answers)
     if longest(text := Text(ids[:split], [trial], [])) > model.max_ctx:

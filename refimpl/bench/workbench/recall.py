@@ -11,7 +11,7 @@ from pathlib import Path
 
 import xxhash
 
-from refimpl.bench.machine import processor
+from refimpl.bench.tools.machine import processor
 from refimpl.bench.workbench import hard_tasks, ruler
 from refimpl.bench.workbench.arms import FULL, Contender, add_policy_arguments, chosen_policies, load_drafter
 from refimpl.bench.workbench.questions import read_questions, text_of

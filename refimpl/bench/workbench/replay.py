@@ -19,7 +19,7 @@ from refimpl.models.load import load_model, load_tokenizer
 from refimpl.ops.types import Rows
 from refimpl.paging.page_table import PageTable
 from refimpl.paging.settings import Settings
-from refimpl.paging.staging import BATCH_CHUNKS, Staged
+from refimpl.paging.staging import GROUP_CHUNKS, Staged
 from refimpl.policies.policy import Evidence, Policy
 from refimpl.policies.registry import make_policy
 from refimpl.support.display import progress_bar, table
@@ -67,8 +67,8 @@ class RecordedEvidence(Evidence):
         raise KVFlashError("a recording holds no values; measure this policy with `kvflash bench recall`")
 
     def stored_keys(self, chunks: list[int]) -> Iterator[Staged]:
-        for first in range(0, len(chunks), BATCH_CHUNKS):
-            batch = chunks[first : first + BATCH_CHUNKS]
+        for first in range(0, len(chunks), GROUP_CHUNKS):
+            batch = chunks[first : first + GROUP_CHUNKS]
             keys = np.concatenate([layer[batch].swapaxes(1, 2) for layer in self._recording.keys], axis=1)
             starts = np.array(batch, np.int32) * self.settings.chunk
             yield Staged(batch, starts, Rows("f32", keys, np.empty((*keys.shape[:-1], 0), np.float16)))

@@ -5,7 +5,7 @@ import json
 import time
 from dataclasses import asdict, dataclass
 
-from refimpl.bench.machine import processor
+from refimpl.bench.tools.machine import processor
 from refimpl.bench.workbench.arms import add_policy_arguments, chosen_policies, load_drafter
 from refimpl.bench.workbench.texts import add_source_arguments
 from refimpl.bench.workbench.trials import shared_prefill

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from refimpl.bench.forcing import forced
+from refimpl.bench.tools.forcing import forced
 from refimpl.bench.workbench.questions import exact_match, f1
 from refimpl.bench.workbench.texts import SPARE_TOKENS, Text, Trial
 from refimpl.context import Context

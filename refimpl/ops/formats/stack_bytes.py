@@ -23,5 +23,10 @@ def take_apart(stack: Sequence[np.ndarray] | np.ndarray | QuantisedMatrix) -> Ap
     """Of any stack that the CPU's `mix_experts` takes."""
     if not isinstance(stack, QuantisedMatrix):
         return array_apart(np.ascontiguousarray(stack))
-    (rows, as_blocks), format, matrix, exact = take_apart(stack.blocks), stack.format, stack.shape[1:], stack.exact
-    return rows, lambda parts: QuantisedMatrix(format, as_blocks(parts), (len(parts[0]), *matrix), exact)
+    (rows, as_blocks), format, matrix, unrounded = (
+        take_apart(stack.blocks),
+        stack.format,
+        stack.shape[1:],
+        stack.unrounded,
+    )
+    return rows, lambda parts: QuantisedMatrix(format, as_blocks(parts), (len(parts[0]), *matrix), unrounded)

@@ -35,7 +35,7 @@ class QuantisedMatrix:
     format: str  # such as "q4_k"
     blocks: np.ndarray  # uint8 [..., out, row bytes], as in a GGUF file
     shape: tuple[int, ...]  # [..., out, in]
-    exact: bool = False  # forbids a kernel to round activations or weights for speed; NumPy never does
+    unrounded: bool = False  # forbids a kernel to round activations or weights for speed; NumPy never does
 
     def __post_init__(self) -> None:
         wanted = stored_shape(self.format, self.shape)

@@ -1,4 +1,4 @@
-"""How much each token of a text matters to its ending, in a drafter's eyes."""
+"""Token importance: how much attention the drafter's last queries pay to each earlier token."""
 
 import numpy as np
 

@@ -5,7 +5,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class Drafter(Policy):
         if self._reader is None or self._rewound or not self._reader.sequence.tokens:
             return {}
         model, settings = self._reader.sequence.model, self._reader.sequence.settings
-        about = {"name": model.name, "fingerprint": model.fingerprint, "settings": settings.saved()}
+        about = {"name": model.name, "fingerprint": model.fingerprint, "settings": asdict(settings)}
         return {"about": np.frombuffer(json.dumps(about).encode(), np.uint8)} | nest("reader", self._reader.state())
 
     def restore(self, state: Tensors) -> None:

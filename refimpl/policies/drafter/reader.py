@@ -13,8 +13,8 @@ QUERIES = 8  # how many of the text's last tokens say what it is looking for
 class Reader:
     """A sequence that is never reselected, so its pool is `lru`.
 
-    It always takes up reading where a batch starts. Its batches are then the same however the text arrived,
-    and so are the bits that it holds. The price is that the unfinished batch is read again each time.
+    It always resumes at the start of a batch. Its batches are then the same however the text arrived,
+    and so are its keys, bit for bit. The price is that the unfinished batch is read again each time.
     """
 
     def __init__(self, model: Model, settings: Settings) -> None:
@@ -43,7 +43,7 @@ class Reader:
         self.sequence.reset()
 
     def state(self) -> Tensors:
-        """As of the latest mark: what follows it would be read again anyway."""
+        """The state at the latest mark. What follows that would be read again anyway."""
         self._go_back(len(self.sequence.tokens))
         return self.sequence.state()
 

@@ -1,0 +1,37 @@
+"""Measure speed, memory or agreement, beside a peer in the same run."""
+
+import argparse
+
+from refimpl.app.cli.arguments import add_commands
+from refimpl.app.planning.memory_plan import MemoryPlan
+from refimpl.bench.engine import context, decode, exact, experts, llamacpp, parity, restore, speculation
+from refimpl.bench.kernels import attention, ladders, products
+from refimpl.bench.workbench import formats, recall, record, replay, rescoring
+
+BENCHMARKS = {
+    "attention": attention,
+    "context": context,
+    "decode": decode,
+    "exact": exact,
+    "experts": experts,
+    "kernels": ladders,
+    "llamacpp": llamacpp,
+    "parity": parity,
+    "products": products,
+    "restore": restore,
+    "speculation": speculation,
+    "formats": formats,
+    "recall": recall,
+    "record": record,
+    "replay": replay,
+    "rescoring": rescoring,
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_commands(parser, BENCHMARKS, "benchmark")
+    parser.set_defaults(planner=MemoryPlan)
+
+
+def run(args: argparse.Namespace) -> int | None:
+    return BENCHMARKS[args.benchmark].run(args)

@@ -1,0 +1,1 @@
+"""Checks of another engine's kernels against the NumPy ops."""

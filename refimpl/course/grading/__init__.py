@@ -1,0 +1,1 @@
+"""Checking a learner's answer, and saying what is wrong with it."""

@@ -1,0 +1,1 @@
+"""Counting a simulated kernel's memory traffic, and finding its races."""

@@ -1,0 +1,1 @@
+"""Speculative decoding: guess several tokens, and verify them in one pass. Start at `speculator.py`."""

@@ -1,0 +1,73 @@
+"""In exact mode a pass waits for the absent chunks, whatever its tokens. So the pool guesses, and one pass verifies."""
+
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from refimpl.checkpoints.tokenizer import shared_length
+from refimpl.decoding.sampling import Sampler
+from refimpl.decoding.speculation.proposers.proposer import ContextView, Proposer
+from refimpl.sequence import Sequence
+
+LINK_SLOWDOWN = 30  # a byte takes about this many times as long to cross to a GPU as a step takes to read it there
+FADING = 0.9  # of the counts of right and wrong guesses, at each round
+
+
+@dataclass
+class Request:
+    """How the drafts of one call of `generate` have fared. It starts afresh, as it would after a snapshot."""
+
+    sampler: Sampler = field(default_factory=Sampler)  # with its draw at each position, a sampled guess can be right
+    right: float = 0.0
+    wrong: float = 0.0
+    start: int = 0  # the position of the last round's first guess
+    guesses: list[int] = field(default_factory=list)
+
+    def acceptance(self, outcome: list[int]) -> float:
+        """The chance that a guess is right, given the tokens from `start` on. With no news it drifts back to 0.8."""
+        right = shared_length(self.guesses, outcome)
+        self.right = FADING * self.right + right
+        self.wrong = FADING * self.wrong + (right < len(self.guesses))
+        return (self.right + 4) / (self.right + self.wrong + 5)
+
+
+def best_length(acceptance: float, step_cost: float, most: int) -> int:
+    """The number of guesses that yields the most tokens for its time. `step_cost` is a guess's, in passes."""
+    return max(range(most + 1), key=lambda n: (1 - acceptance ** (n + 1)) / (1 + n * step_cost))
+
+
+class PoolDraft(Proposer):
+    """The model as its own proposer, reading the resident chunks alone. Verifying then writes the true rows.
+
+    A round's length follows from bytes and from the recent acceptance, never from a clock, so runs repeat.
+    """
+
+    max_guesses = 5  # each costs a step, and the later ones are seldom reached
+    self_limiting = True  # so it needs no gate
+
+    def __init__(self) -> None:
+        self._requests: WeakKeyDictionary[Sequence, Request] = WeakKeyDictionary()
+
+    def begin(self, sequence: Sequence, sampler: Sampler) -> None:
+        self._requests[sequence] = Request(sampler)
+
+    def propose(self, context: ContextView, root: int, n: int) -> list[int]:
+        sequence, chain = context.sequence, [root]
+        if not sequence.cache.streams:  # a draft would cost as much as the real step
+            return []
+        request = self._requests.setdefault(sequence, Request())
+        acceptance = request.acceptance([*sequence.tokens[request.start :], root])
+        n = min(n, context.settings.recent)
+        if n := best_length(acceptance, step_cost(sequence), n):
+            with sequence.tentatively(n), sequence.cache.resident_only():
+                for _ in range(n):
+                    sequence.run(chain[-1:])
+                    chain.append(request.sampler.choose(sequence.logits, position=len(sequence.tokens)))
+        request.start, request.guesses = len(sequence.tokens) + 1, chain[1:]
+        return chain[1:]
+
+
+def step_cost(sequence: Sequence) -> float:
+    """A draft step's time over a streamed pass's. Both read the weights and the pool; a pass also awaits the link."""
+    table, block_bytes = sequence.table, sequence.pager.pool.block_bytes
+    step = sequence.model.step_bytes + len(table.block_of) * block_bytes
+    return step / max(step, LINK_SLOWDOWN * (table.chunks - len(table.block_of)) * block_bytes)

@@ -1,0 +1,98 @@
+"""Running a token and the guesses after it through a model in one pass, and keeping the right ones."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from refimpl.decoding.speculation.guess_caches import Call, ChainCache, TreeCache, repeat_calls
+from refimpl.decoding.speculation.token_tree import TokenTree
+from refimpl.models.model import Model
+from refimpl.ops.types import Array
+from refimpl.sequence import Sequence
+from refimpl.support.interrupts import uninterrupted
+
+
+def _forward(model: Model, cache: ChainCache | TreeCache) -> tuple[Array, list[Call]]:
+    """The logits after every node [T, V], and the calls to make again for the path that is kept."""
+    cache.calls = []
+    return model.logits(model.forward(cache.ids, cache)), cache.calls
+
+
+def _repeat(cache: ChainCache | TreeCache, rows: slice | Array) -> None:
+    repeat_calls(cache.calls, rows)
+
+
+class Verifier:
+    """Adds tokens to a sequence by way of guesses. The forward pass is the ordinary one, handed another cache.
+
+    Between `verify` and `forget` it holds the tree, and the path through it that has been accepted so far.
+    """
+
+    def __init__(self, sequence: Sequence, tree_nodes: int = 1) -> None:
+        self._sequence, self._model, self._cache = sequence, sequence.model, sequence.cache
+        self._chain_cache = ChainCache(self._cache)
+        self._tree_cache = TreeCache(self._cache, self._model.layout, tree_nodes) if tree_nodes > 1 else None
+        self._replayable: dict[tuple[object, ...], Callable[[], Any]] = {}
+        self.forget()
+
+    def forget(self) -> None:
+        self._path: list[int] = []
+        self._settled = 0  # how many nodes of the path the cache reflects
+
+    def verify(self, tree: TokenTree) -> None:
+        """Run a token and guesses after it in one pass, but keep only that token. `accept` may add more.
+
+        The deepest guess must lie in the token's chunk, so that a wrong guess can never cause an eviction.
+        """
+        cache = self._chain_cache if tree.is_chain else self._tree_cache
+        if cache is None:
+            raise ValueError("this verifier was made with no scratch rows for a tree")
+        self.drop_guesses()
+        with self._sequence.atomic_batch(1):
+            self._start, self._tree, self._guess_cache = len(self._sequence.tokens), tree, cache
+            self._sequence.pager.append(1)
+            cache.show_batch(self._start, tree)
+            shape = "chain" if tree.is_chain else "tree", len(tree.tokens), self._cache.streams
+            self._logits, cache.calls = self._replay(shape, partial(_forward, self._model, cache))
+            self._keep(0)
+
+    def accept(self, token: int) -> bool:
+        """If the last `verify` guessed this token, add it with no further pass."""
+        node = self._tree.child(self._path[-1], token) if self._path else None
+        if node is not None:
+            self._keep(node)
+        return node is not None
+
+    def settle(self) -> None:
+        """Write the accepted tokens to the real cache. This is put off until needed, so that a round does it once."""
+        nodes = self._path[self._settled :]
+        if not nodes:
+            return
+        size, guesses = len(self._tree.tokens), self._guess_cache
+        with uninterrupted():
+            if guesses.calls and len(nodes) < size:  # a chain that is accepted whole has done it all
+                self._cache.show_batch(self._start + self._settled, [self._tree.tokens[node] for node in nodes])
+                if isinstance(guesses, TreeCache):
+                    self._replay(("keep a path", size, len(nodes)), partial(_repeat, guesses, guesses.show_path(nodes)))
+                else:
+                    self._replay(("keep", size, *nodes), partial(_repeat, guesses, slice(nodes[0], nodes[-1] + 1)))
+            self._cache.recurrent.commit()
+            self._settled = len(self._path)
+
+    def drop_guesses(self) -> None:
+        self.settle()
+        self.forget()
+
+    def _keep(self, node: int) -> None:
+        sequence, logits = self._sequence, self._logits[node].copy()  # the next pass writes the same place
+        with uninterrupted():
+            self._path.append(node)
+            sequence.tokens.append(self._tree.tokens[node])
+            sequence.pager.append(len(sequence.tokens) - sequence.table.length)  # the root has its place already
+            sequence.logits = logits
+
+    def _replay(self, shape: tuple[object, ...], work: Callable[[], Any]) -> Any:
+        """On a GPU, work of one shape becomes one CUDA graph."""
+        if shape not in self._replayable:
+            self._replayable[shape] = self._model.device.replayable(work)
+        return self._replayable[shape]()
