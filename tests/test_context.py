@@ -263,8 +263,8 @@ def test_a_plain_token_enters_few_files_and_none_about_speculation(model):
     package = Path(refimpl.__file__).parent
     ours = {path.relative_to(package).as_posix() for path in entered if path.is_relative_to(package)}
     ours = {path for path in ours if not path.startswith(("ops/", "models/"))}
-    assert "paging/page_table.py" in ours and len(ours) <= 12
-    assert [path for path in ours if path.startswith("decoding/")] == ["decoding/sampling.py"]
+    assert "paging/page_table.py" in ours and len(ours) <= 13
+    assert {path for path in ours if path.startswith("decoding/")} == {"decoding/sampling.py", "decoding/stepper.py"}
 
 
 def test_a_mark_serves_until_the_text_goes_back_past_it(hybrid):

@@ -1,6 +1,6 @@
 """Products with weights that stay in their stored type.
 
-One token reads each weight once, and decodes it in registers. Unless the matrix is `unrounded`, its activations are first
+One token reads each weight once, and decodes it in registers. Unless the matrix is `unrounded`, its activations are
 rounded to 16-bit integers, which halves the instructions. A batch rounds nothing: it decodes a panel of rows into the
 cache, and multiplies that with all the tokens, a tile at a time.
 """

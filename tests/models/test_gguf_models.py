@@ -123,8 +123,10 @@ def test_one_bit_of_a_quantised_weight_changes_the_fingerprint(tmp_path, device)
 def test_a_prefix_cache_keeps_the_exact_path_apart(tmp_path):
     cache, ids = PrefixCache(tmp_path), expected("llama_quant")[0]
     models = [load_model(golden("llama_quant"), **how) for how in ({}, {"round_activations": False}, {"widen": True})]
-    paths = [cache._paths(Context(model, pool=None, max_ctx=128).sequence, ids, [64])[64] for model in models]
-    assert len(set(paths)) == 3
+    ids = [*ids, *ids][:100]
+    assert [cache.prefill(Context(model, max_ctx=128), ids, lookahead=False) for model in models * 2] == [0] * 3 + [
+        64
+    ] * 3
 
 
 def test_quantised_experts_stored_fused(tmp_path, device):

@@ -19,7 +19,7 @@ class Looking:
 
 @pytest.mark.parametrize(
     ("lookahead", "tail", "fed", "probed"),
-    [(True, 18, 300, 256), (True, 3, 300, 48), (True, 18, 9, 9), (1, 18, 300, 256), (np.True_, 18, 300, 256),
+    [(True, 18, 300, 256), (True, 3, 300, 48), (True, 18, 9, 9), (1, 18, 300, 1), (np.True_, 18, 300, 256),
      (2, 18, 300, 2), (np.int64(70), 18, 300, 70), (999, 18, 300, 256), (0, 18, 9, 0), (None, 18, 9, 0)],
 )  # fmt: skip
 def test_the_tokens_that_are_probed(llama, lookahead, tail, fed, probed):

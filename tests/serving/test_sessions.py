@@ -114,7 +114,7 @@ def test_parked_conversations_give_way_only_if_that_makes_room(service, monkeypa
 
     def leave_free(size):
         """Each conversation that is dropped gives its memory back."""
-        for module in ("paging.host_store", "serving.sessions"):
+        for module in ("paging.host_store", "app.serving.sessions"):
             monkeypatch.setattr(f"refimpl.{module}.available_host_memory", lambda: size + each * (2 - len(parked)))
 
     with monkeypatch.context() as patch:
