@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo course docs test test-slow test-gpu sanitize lint
+.PHONY: demo course docs test test-slow test-deep test-mutants test-gpu sanitize lint
 
 demo: .venv/installed-base
 	$(BIN)/kvflash demo
@@ -23,6 +23,16 @@ test: .venv/installed-test
 # The rest of what runs without a GPU: real models, PyTorch as an oracle, more families and more kernel cases.
 test-slow: .venv/installed-test .venv/installed-peers .venv/installed-docs .venv/installed-clients
 	$(BIN)/pytest -n 2 -m "(slow or real_model) and not gpu"
+
+# Every property, with random draws. Give SEED to repeat a run.
+MINUTES ?= 30
+test-deep: .venv/installed-test
+	$(BIN)/python tests/deep.py --minutes $(MINUTES) $(if $(SEED),--seed $(SEED))
+
+# Do the properties notice small changes to refimpl/paging? The settings are in pyproject.toml.
+test-mutants: .venv/installed-test .venv/installed-mutants
+	$(BIN)/mutmut run --max-children 2
+	$(BIN)/mutmut results
 
 # CUDA=cu12 for CUDA 12.
 CUDA ?= cu13

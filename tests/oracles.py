@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scripts import Arbitrary, Feed, Generate, Pin, Unpin
+from scripts import Arbitrary, Detour, Feed, Generate, Pin, Unpin
 from tiny_checkpoints import FIXTURES
 
 from refimpl import ops
@@ -25,11 +25,16 @@ class Rules:
         for step in script:
             match step:
                 case Feed():
-                    window = min(256, self.tail * self.chunk, step.count) if step.lookahead else 0
+                    asked = 256 if step.lookahead is True else int(step.lookahead)
+                    window = min(asked, 256, self.tail * self.chunk, step.count)
                     for left in range(step.count, 0, -1):
                         if left == window:
                             self.reselect()
+                        elif 32 <= left < window and (left - 32) % self.chunk == 0:
+                            self.apply_again()
                         self.write()
+                case Detour():
+                    self.countdown = self.tau
                 case Generate():
                     for _ in range(step.count):
                         if self.countdown == 0:
@@ -67,10 +72,18 @@ class Rules:
     def reselect(self):
         self.countdown = self.tau
         if self.scoring and self.resident != self.written():
-            scores = self.scores_now()
-            self.scores = {c: scores[c] for c in self.written() - self.protected()}
-            room = self.blocks - len(self.protected())
-            self.resident = self.protected() | set(self.leaving_order(self.scores)[-room:])
+            self.keep_best(self.scores_now())
+
+    def apply_again(self):
+        """In a long question. Chunks that have left the tail since the reselect rank last."""
+        if self.scores:
+            self.countdown = self.tau
+            self.keep_best([self.scores.get(chunk, math.nan) for chunk in range(len(self.written()))])
+
+    def keep_best(self, scores):
+        self.scores = {c: scores[c] for c in self.written() - self.protected()}
+        room = self.blocks - len(self.protected())
+        self.resident = self.protected() | set(self.leaving_order(self.scores)[-room:])
 
     def scores_now(self):
         return Arbitrary.at(len(self.seen), len(self.written()))
@@ -84,7 +97,8 @@ class Rules:
 
     def mask(self):
         """bool [T, T]."""
-        return np.array([[key // self.chunk in seen for key in range(len(self.seen))] for seen in self.seen])
+        chunk_of = np.arange(len(self.seen)) // self.chunk
+        return np.array([np.isin(chunk_of, list(seen)) for seen in self.seen])
 
 
 def as_stored(x, kv, keys):

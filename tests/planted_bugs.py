@@ -29,7 +29,7 @@ ATTENTION = "conformance/test_kernel_checks.py::test_our_attention"
 SET_ROWS = "conformance/test_kernel_checks.py::test_our_set_rows"
 PAGER = "paging/test_page_table.py::test_the_table_passes_the_check_that_other_pagers_get"
 MACHINE = "test_state_machine.py::test_a_tour_of_every_rule"
-EXACT = "test_exact.py::test_exact_is_the_full_cache"
+EXACT = "test_guarantees.py::test_exact_is_the_full_cache"
 NOT_CLOSE, OTHER_BITS = "Not equal to tolerance", "Arrays are not equal"
 
 BUGS = {

@@ -1,25 +1,18 @@
-"""The seventh guarantee: with `exact=True`, the pool gives the full cache's answer."""
+"""Exact mode, by example. Its property is in test_guarantees.py."""
 
 import json
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 from oracles import Rules, dense_logits
 from scripts import (
     EVENTFUL,
-    EVERY_FORMAT,
     NARROW_FORMATS,
     Arbitrary,
     Feed,
     Generate,
     assert_close,
-    assert_same_bits,
-    ledger,
     play,
-    policies,
-    pools_and_scripts,
     random_ids,
 )
 from tiny_checkpoints import FIXTURES, SMOLLM, on_cpu, suited_to, tiny, tiny_model
@@ -27,19 +20,15 @@ from unreliable import Unreliable
 
 from refimpl import Context, KVFlashError, PrefixCache, load_model, load_proposer
 from refimpl.bench.facts import story
-from refimpl.cache.footprint import footprint
 from refimpl.conformance import check_trace, tracing
 from refimpl.decoding.speculation.proposers import pool_draft
 from refimpl.paging import host_store
 
 POOL, SCRIPT = EVENTFUL
-GUESSING = ["nobody", "the pool", "a model", "a model's trees"]
 
 
-def guessers(model, guessing):
-    if guessing in GUESSING[:2]:
-        return {"proposer": guessing == "the pool" and load_proposer("pool", model), "gate": None}
-    return {"proposer": load_proposer(model, model), "gate": None, "tree": 4 if "trees" in guessing else None}
+def drafting(model):
+    return {"proposer": load_proposer("pool", model)}
 
 
 def dense(model, tokens, kv="f32"):
@@ -50,29 +39,6 @@ def dense(model, tokens, kv="f32"):
 def small_slabs(monkeypatch):
     monkeypatch.setattr(host_store, "SLAB_CHUNKS", 5)  # so that a piece is gathered from several
     monkeypatch.setattr(pool_draft, "LINK_SLOWDOWN", 10**6)  # so that drafting pays, however few chunks are absent
-
-
-@pytest.mark.parametrize("guessing", GUESSING)
-@settings(max_examples=settings().max_examples // 4)
-@given(pools_and_scripts(kv=["f32"]), policies, st.integers(0, 6))
-@example(EVENTFUL, "scan", 3)
-def test_exact_is_the_full_cache(model, witness, tmp_path, guessing, case, policy, stop):
-    """Through eviction, speculation, sampling, pins and a snapshot, and against two oracles."""
-    (pool, script), others = case, guessers(model, guessing)
-    context = witness.watching(Context(model, policy=policy, exact=True, **pool, **others))
-    before = play(context, script[:stop])
-    context.save(tmp_path / "snapshot")
-    given_again = {"policy": policy, "proposer": others["proposer"] or None}
-    context = witness.watching(Context.load(tmp_path / "snapshot", model, **given_again))
-    logits = np.concatenate([before, play(context, script[stop:])])
-
-    assert len(context.resident_chunks()) < context.settings.chunks_in(len(context))
-    assert_close(logits, dense(model, context.tokens))
-    full = Context(model, **pool | {"pool": None})
-    assert_close(logits, play(full, script))
-    assert context.tokens == full.tokens
-    if case is EVENTFUL:
-        assert (context.stats.rounds > 0) == (guessing != "nobody")
 
 
 @pytest.mark.parametrize(
@@ -88,33 +54,6 @@ def test_exact_in_narrow_formats_stays_near_the_float64_answer(model, kv, tolera
         expected = dense(model, context.tokens, kv)[POOL["pool"] :]
         errors.append(np.median(np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)))
     assert 0 < errors[0] < tolerance < errors[1]
-
-
-@pytest.mark.parametrize("kv", EVERY_FORMAT)
-def test_relocation_and_resume_keep_their_bits_in_exact_mode(model, tmp_path, kv):
-    model = suited_to(kv, model)
-    plain, moved = (
-        Context(
-            model, policy="scan", exact=True, **guessers(model, "the pool"), **POOL | {"kv": kv, "placement_seed": seed}
-        )
-        for seed in (None, 1)
-    )
-    for memory in [moved.sequence.pager.pool.memory, *(half.memory for half in moved.sequence.cache.streamer.halves)]:
-        memory.fill(0xFF)
-    assert_same_bits(play(moved, SCRIPT[:3]), play(plain, SCRIPT[:3]))
-    assert moved.sequence.table.block_of != plain.sequence.table.block_of
-    moved.save(tmp_path / "snapshot")
-    loaded = Context.load(tmp_path / "snapshot", model)
-    assert_same_bits(play(loaded, SCRIPT[3:]), play(plain, SCRIPT[3:]))
-    assert ledger(loaded) == ledger(plain) and loaded.stats.rounds
-
-
-def test_exact_takes_the_memory_that_was_planned_however_long_the_text(model):
-    context = Context(model, exact=True, **POOL)
-    halves, cost = context.sequence.cache.streamer.halves, footprint(model.layout, context.settings)
-    assert 0 < sum(half.memory.nbytes for half in halves) == cost.streaming <= context.stats.pool_bytes
-    context.feed(random_ids(300))
-    assert {*map(id, context.sequence.cache.streamer.halves)} == {*map(id, halves)}
 
 
 @pytest.mark.parametrize("batch", [1, 3])
@@ -134,15 +73,13 @@ def test_exact_waits_for_late_copies_and_forgets_an_earlier_text(hybrid, monkeyp
 
 def test_a_draft_draws_as_the_sampler_will(llama):
     """At this temperature a guess with a draw of its own would be right about once in 272 times."""
-    context = Context(
-        llama, 448, "lru", "f32", chunk=32, tail=2, max_ctx=512, exact=True, **guessers(llama, "the pool")
-    )
+    context = Context(llama, 448, "lru", "f32", chunk=32, tail=2, max_ctx=512, exact=True, **drafting(llama))
     play(context, [Feed(450, 0), Generate(28, temperature=3.0, seed=5)])
     assert context.stats.acceptance > 0.1
 
 
 def test_the_pool_does_not_draft_while_it_holds_the_whole_text(llama):
-    context = Context(llama, **guessers(llama, "the pool"), **POOL)
+    context = Context(llama, **drafting(llama), **POOL)
     play(context, [Feed(5, 0), Generate(20)])
     assert context.stats.rounds == 0
 
@@ -185,7 +122,7 @@ def test_exact_gives_the_real_models_answer(device):
     model = load_model(SMOLLM, device)
     asked = "\n\n".join(story()[:14]) + "\n\nRetell the beginning of this story."
     ids = model.tokenizer.encode_chat([{"role": "user", "content": asked}])
-    full, exact = (Context(model, pool, kv="f32", max_ctx=2048, **guessers(model, "the pool")) for pool in (None, 448))
+    full, exact = (Context(model, pool, kv="f32", max_ctx=2048, **drafting(model)) for pool in (None, 448))
     assert_close(exact.feed(ids, lookahead=True), full.feed(ids, lookahead=True), 2e-4)  # the same batches
     assert list(exact.generate(24, stop=[])) == list(full.generate(24, stop=[]))
     assert len(ids) > 448 + 128 and exact.stats.accepted

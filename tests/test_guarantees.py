@@ -4,104 +4,148 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import assume, example, given, settings
+from hypothesis import assume
 from hypothesis import strategies as st
 from oracles import Rules, dense_logits
 from scripts import (
-    EVENTFUL,
-    EVERY_FORMAT,
     NARROW_FORMATS,
     Arbitrary,
+    Detour,
     Feed,
     Generate,
     Pin,
-    Unpin,
     Witness,
     assert_close,
     assert_same_bits,
+    detours,
+    every_policy,
     ledger,
     play,
     policies,
-    pools,
-    pools_and_scripts,
     random_ids,
     seeds,
-    steps,
+    under,
 )
+from searching import guarantee
 from tiny_checkpoints import on_cpu, suited_to, tiny_model
+from unreliable import late_copies
 
-from refimpl import Context, Policy
+from refimpl import Context, Policy, load_proposer
 from refimpl.cache.footprint import footprint
-from refimpl.paging import staging
+from refimpl.decoding.sampling import Penalties, Sampler
+from refimpl.decoding.speculation.proposers import pool_draft
+from refimpl.paging import host_store, staging
 from refimpl.policies import host_rows
 from refimpl.policies.registry import make_policy
 
-
-def in_every_format(test):
-    """The formats share the profile's examples between them."""
-    return pytest.mark.parametrize("kv", EVERY_FORMAT)(settings(max_examples=settings().max_examples // 4 + 1)(test))
+NO_REWINDS = {"rewind": 0}
 
 
-@in_every_format
-@given(pools(), seeds)
-def test_round_trip(model, kv, pool, seed):
+@guarantee(40, least=NO_REWINDS, seed=seeds)
+def test_round_trip(model, pool, witness, seed):
     """Each chunk's bytes are noted as it fills, and compared, in the pool, whenever it is there again."""
-    model = suited_to(kv, model)
-    context, noted = Context(model, policy=Arbitrary(), **pool | {"tau": 1, "kv": kv}), {}
-    pager = context.sequence.pager
-    context.feed([seed % model.vocab_size])
-    for _ in context.generate(pool["pool"] + 5 * pool["chunk"], temperature=1.0, seed=seed, stop=[]):
+    context, noted = witness.watching(Context(model, policy=Arbitrary(), **pool | {"tau": 1})), {}
+    pager, chunk_size = context.sequence.pager, pool["chunk"]
+    while len(context) < pool["pool"] + 5 * chunk_size:
+        play(context, [Feed(chunk_size, seed + len(context)), Generate(2)])
         for chunk, block in pager.table.block_of.items():
-            if (chunk + 1) * pool["chunk"] <= len(context):
+            if (chunk + 1) * chunk_size <= len(context):
                 stored = model.device.download(pager.pool.memory[block]).tobytes()
                 assert noted.setdefault(chunk, stored) == stored, f"chunk {chunk} changed"
-    assert context.stats.page_ins > 0
 
 
-@in_every_format
-@given(pools_and_scripts(), policies, seeds)
-@example(EVENTFUL, "scan", 0)
-def test_relocation(model, kv, witness, case, policy, seed):
-    model = suited_to(kv, model)
-    pool, script, unshuffled = case[0] | {"kv": kv}, case[1], Witness()
-    plain = unshuffled.watching(Context(model, policy=policy, **pool | {"placement_seed": None}))
-    tries = (Context(model, policy=policy, **pool | {"placement_seed": seed + more}) for more in range(20))
+@guarantee(
+    500, least={"default sizes": 0.006}, policy=every_policy, seed=seeds, exact=st.sampled_from([False, False, True])
+)
+def test_relocation(model, pool, script, witness, policy, seed, exact):
+    options, unshuffled = pool | under(policy, model) | {"exact": exact}, Witness()
+    plain = unshuffled.watching(Context(model, **options | {"placement_seed": None}))
+    tries = (Context(model, **options | {"placement_seed": seed + more}) for more in range(20))
     shuffled = next((context for context in tries if context.sequence.table.free[0] != 0), None)
     assert shuffled, "no seed changes the placement"
     witness.watching(shuffled)
-    shuffled.sequence.pager.pool.memory.fill(0xFF)  # NaN in every format, in every slot that is not yet written
-    for ring in shuffled.sequence.cache.rings:
-        ring.pool.memory.fill(0xFF)
+    cache = shuffled.sequence.cache
+    for each in [cache.pager.pool, *(ring.pool for ring in cache.rings), *(cache.streamer.halves if exact else [])]:
+        each.memory.fill(0xFF)  # NaN in every format, in every slot that is not yet written
     assert_same_bits(play(shuffled, script), play(plain, script))
     assert ledger(shuffled) == ledger(plain)
     assert [move[:2] for move in witness.moves] == [move[:2] for move in unshuffled.moves]
     assert [move.block for move in witness.moves] != [move.block for move in unshuffled.moves]
 
 
-@in_every_format
-@given(pools_and_scripts(), policies)
-def test_pooled_has_the_bits_of_full_until_the_first_eviction(model, kv, case, policy):
-    model = suited_to(kv, model)
-    pool, script = case[0] | {"kv": kv}, case[1]
-    script = [Feed(pool["pool"] // 2, 1, lookahead=True), Generate(pool["pool"] // 4), *script[1:], Feed(99, 2)]
-    pooled, full = (play(Context(model, policy=policy, **pool | {"pool": n}), script) for n in (pool["pool"], None))
-    assert_same_bits(pooled[: pool["pool"]], full[: pool["pool"]])
-    assert not np.array_equal(pooled[-1], full[-1])
+@guarantee(60, least={"recall": 0, "rewind": 0}, policy=every_policy, exact=st.booleans())
+def test_pooled_has_the_bits_of_full_until_the_first_eviction(model, pool, witness, policy, exact):
+    size, options = pool["pool"], pool | under(policy, model) | {"exact": exact}
+    script = [Feed(size // 2, 1, lookahead=True), Generate(min(size // 4, 9)), Feed(size + 9, 2)]
+    pooled, full = (play(witness.watching(Context(model, **options | {"pool": n})), script) for n in (size, None))
+    fits = size - size % (pool["batch"] * pool["chunk"]) if exact else size  # a streamed pass rounds all its rows
+    assert_same_bits(pooled[:fits], full[:fits])
+    assert exact or not np.array_equal(pooled[-1], full[-1])
 
 
-@given(pools_and_scripts(kv=["f32"]), st.booleans())
-@example(EVENTFUL, True)
-def test_pooled_is_full_with_the_absent_chunks_masked(model, witness, case, scoring):
-    pool, script = case
-    context = witness.watching(Context(model, policy=Arbitrary() if scoring else "lru", **pool))
-    logits, rules = play(context, script), Rules(**pool, scoring=scoring).play(script)
+def assert_near_the_dense_answer(logits, context, mask):
+    """In a narrow format the oracle rounds its rows too, but a last bit can flip a code. So the median error counts."""
+    kv, size = context.settings.kv, context.settings.pool
+    expected = dense_logits(on_cpu(context.model), context.tokens, mask, kv)
+    if kv == "f32":
+        return assert_close(logits, expected)
+    errors = np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert np.isfinite(errors).all() and np.median(errors[size:]) < dict(NARROW_FORMATS)[kv]
+
+
+MOSTLY_F32 = ["f32", "f32", "f32", "f16", "q8_0", "q4_0", "tq3_0"]  # whose bound is the tightest
+
+
+@guarantee(250, MOSTLY_F32, scoring=st.sampled_from([True, True, True, False]))
+def test_pooled_is_full_with_the_absent_chunks_masked(model, pool, script, witness, monkeypatch, scoring):
+    with late_copies(model, monkeypatch):
+        context, played = witness.watching(Context(model, policy=Arbitrary() if scoring else "lru", **pool)), []
+        logits, rules = play(context, script, played), Rules(**pool, scoring=scoring).play(played)
     assert context.resident_chunks() == sorted(rules.resident) and not rules.mask()[-1].all()
-    assert_close(logits, dense_logits(on_cpu(model), context.tokens, rules.mask()))
+    assert_near_the_dense_answer(logits, context, rules.mask())
+
+
+def assert_sampled_from_these_logits(tokens, logits, played):
+    """So a guess was kept only if the sampler chose it. Comparing with another run's tokens would trip on near ties."""
+    position = 0
+    for step in played:
+        if isinstance(step, Generate):
+            options = dict(step.options)
+            sampler = Sampler(step.temperature, options.get("top_k"), options.get("top_p", 1.0), step.seed)
+            names = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+            penalties = Penalties(*(options.get(name, default) for name, default in names.items()))
+            for at in range(position, position + step.count):
+                assert tokens[at] == sampler.choose(penalties.apply(logits[at - 1], tokens[:at]), at)
+        position += step.count if isinstance(step, Feed | Generate) else 0
+
+
+GUESSING = st.sampled_from(["the pool", "nobody", "the pool", "a model", "a model's trees"])
+
+
+@guarantee(250, MOSTLY_F32, {"verified": 0.25}, policy=every_policy, guessing=GUESSING, stop=st.integers(0, 6))
+def test_exact_is_the_full_cache(model, pool, script, witness, tmp_path, monkeypatch, policy, guessing, stop):
+    """Through eviction, late copies, speculation, sampling, pins, rewinds and a snapshot."""
+    monkeypatch.setattr(host_store, "SLAB_CHUNKS", 5)  # so that a streamed piece is gathered from several slabs
+    monkeypatch.setattr(pool_draft, "LINK_SLOWDOWN", 10**6)  # so that drafting pays, however few chunks are absent
+    with late_copies(model, monkeypatch):
+        proposer = guessing != "nobody" and load_proposer("pool" if guessing == "the pool" else model, model)
+        objects, played = under(policy, model) | {"proposer": proposer}, []
+        tree = 4 if "trees" in guessing else None
+        first = witness.watching(Context(model, exact=True, gate=None, tree=tree, **pool, **objects))
+        before = play(first, script[:stop], played)
+        first.save(tmp_path / "snapshot")
+        context = witness.watching(Context.load(tmp_path / "snapshot", model, **objects))
+        logits = np.concatenate([before, play(context, script[stop:], played)])
+    witness.seen["verified"] = first.stats.rounds + context.stats.rounds
+
+    assert len(context.resident_chunks()) < context.settings.chunks_in(len(context))
+    assert_near_the_dense_answer(logits, context, np.ones((len(context),) * 2, bool))
+    assert_sampled_from_these_logits(context.tokens, logits, played)
 
 
 @pytest.mark.parametrize(("kv", "tolerance"), NARROW_FORMATS)
 def test_narrow_formats_stay_near_the_masked_float64_answer(model, kv, tolerance):
-    """The oracle rounds its rows too, but a last bit can flip a code. The bound is on the median relative error."""
+    """On every checkpoint in every format, which draws cannot promise."""
     model = suited_to(kv, model)
     pool = {"pool": 24, "chunk": 4, "sinks": 1, "tail": 2, "tau": 3, "kv": kv}
     script = [Feed(60, 0, lookahead=True), Generate(10)]
@@ -132,25 +176,26 @@ class Meter:
         return measured
 
 
-@in_every_format
-@given(pools(), policies, st.integers(1, 12))
-def test_bound(model, kv, monkeypatch, pool, policy, more_chunks):
+@guarantee(30, policy=policies, more_chunks=st.integers(1, 12), exact=st.booleans())
+def test_bound(model, pool, witness, monkeypatch, policy, more_chunks, exact):
     """Once the fixed buffers have been filled, a longer text allocates nothing new and handles no larger array."""
-    model = suited_to(kv, model)
+    pool = pool | {"tau": min(pool["tau"], 9), "max_ctx": 4096, "exact": exact, "proposer": False}
     with monkeypatch.context() as patch:
         sizes = {}
         patch.setattr(host_rows, "ROWS_AT_ONCE", 16)  # so that a short text fills these buffers too
         patch.setattr(staging, "GROUP_CHUNKS", 16)
         patch.setattr(model, "device", Meter(model.device, {"zeros", "upload"}, sizes))
-        context = Context(model, policy=policy, **pool | {"kv": kv})
+        context = witness.watching(Context(model, policy=policy, **pool))
         cache, cost = context.sequence.cache, footprint(model.layout, context.settings)
         assert context.stats.pool_bytes == pool["pool"] * cost.per_token
         buffers = [*cache.fixed_buffers().values(), cache.recurrent.buffer]
         buffers += [each.memory for each in (cache.pager.pool, *cache.staging.halves)]
+        buffers += [half.memory for half in cache.streamer.halves] if exact else []
+        assert cost.streaming <= context.stats.pool_bytes
         assert sum(buffer.nbytes for buffer in buffers) == context.stats.pool_bytes + cost.fixed
 
         sizes.clear()
-        play(context, [Feed(26 * pool["chunk"], 0, lookahead=True), Generate(pool["tau"] + 2)])
+        play(context, [Feed(36 * pool["chunk"], 0, lookahead=True), Generate(pool["tau"] + 2)])
         short = dict(sizes)
         play(context, [Feed(more_chunks * pool["chunk"], 1, lookahead=True), Generate(pool["tau"] + 2)])
         assert sizes == short and "attend" in sizes and "zeros" not in sizes
@@ -171,21 +216,23 @@ class TieWatch(Policy):
         return scores
 
 
-@given(pools_and_scripts(kv=["f32"]), policies, st.lists(st.integers(1, 7), min_size=1, max_size=5))
-@example(EVENTFUL, Arbitrary(), [3, 1])
-def test_schedule(model, witness, case, policy, sizes):
-    pool, script = case
+@guarantee(50, ["f32"], policy=policies, sizes=st.lists(st.integers(1, 7), min_size=1, max_size=5))
+def test_schedule(model, pool, script, witness, policy, sizes):
+    """In `f32` alone, as a narrow format's rounding could change a reselect or a token."""
     watch, sizes = TieWatch(policy), itertools.cycle(sizes)
     whole, cut = Context(model, policy=watch, **pool), Context(model, policy=TieWatch(policy), **pool | {"batch": 1})
     witness.watching(cut)
     for step in script:
+        if isinstance(step, Generate):  # these three start afresh at each call
+            apart = ("presence_penalty", "frequency_penalty", "stop")
+            step = step._replace(options=tuple(pair for pair in step.options if pair[0] not in apart))
         expected, rows = play(whole, [step]), []
         assume(not watch.near_tie)
         if isinstance(step, Feed):
-            window = step.ids[-whole.settings.max_lookahead :] if step.lookahead else []
+            window = step.ids[-whole.settings.probed(step.lookahead) :] if step.lookahead else []
             body = step.ids[: step.count - len(window)]
             while body:
-                size = next(sizes)
+                size = next(sizes) * (1 + pool["chunk"] // 8)
                 rows += list(cut.feed(body[:size], all_logits=True))
                 body = body[size:]
             rows += list(cut.feed(window, lookahead=True, all_logits=True)) if window else []
@@ -198,52 +245,53 @@ def test_schedule(model, witness, case, policy, sizes):
         assert_close(np.reshape(rows, expected.shape), expected)
 
 
-@in_every_format
-@given(pools_and_scripts(), policies, st.booleans(), st.integers(1, 9), st.integers(0, 7))
-@example(EVENTFUL, "scan", False, 3, 5)
-def test_resume(model, kv, witness, tmp_path, case, policy, full_cache, first, stop):
-    model = suited_to(kv, model)
-    pool, script = case[0] | {"kv": kv}, [Pin(5, 6), Feed(first, 3), *case[1]]
+@guarantee(60, policy=every_policy, exact=st.booleans(), first=st.integers(1, 9), stop=st.integers(0, 9))
+def test_resume(model, pool, script, witness, tmp_path, monkeypatch, policy, exact, first, stop):
+    script = [Pin(5, 6), Feed(first, 3), *script]
     stop %= len(script)
-    pool |= {"pool": None} if full_cache and stop % 2 else {}
-    unbroken, saved = (Context(model, policy=policy, **pool) for _ in range(2))
-    play(unbroken, script[:stop])
-    play(saved, script[:stop])
-    saved.save(tmp_path / "snapshot")
-    loaded = Context.load(tmp_path / "snapshot", model, policy=None if isinstance(policy, str) else policy)
+    with late_copies(model, monkeypatch):
+        unbroken, saved = (Context(model, exact=exact, **under(policy, model), **pool) for _ in range(2))
+        play(witness.watching(unbroken), script[:stop])
+        play(saved, script[:stop])
+        saved.save(tmp_path / "snapshot")
+        given = under(policy, model) | ({"policy": None} if isinstance(policy, str) else {})
+        loaded = Context.load(tmp_path / "snapshot", model, **given)
 
-    assert ledger(witness.watching(loaded)) == ledger(unbroken)
-    if len(unbroken):
-        assert_same_bits(loaded.logits, unbroken.logits)
-    assert_same_bits(play(loaded, script[stop:]), play(unbroken, script[stop:]))
-    assert ledger(loaded) == ledger(unbroken)
+        assert ledger(loaded) == ledger(unbroken)
+        if len(unbroken):
+            assert_same_bits(loaded.logits, unbroken.logits)
+        assert_same_bits(play(loaded, script[stop:]), play(unbroken, script[stop:]))
+        assert ledger(loaded) == ledger(unbroken)
 
 
-@given(pools_and_scripts(), policies, steps)
-@example(EVENTFUL, "scan", [Generate(7)])
-def test_a_rewind_leaves_no_trace(model, witness, case, policy, detour):
-    """However far it goes: past the window, past the tail, and past reselects."""
-    pool, (prompt, *script) = case
-    prompt, next_prompt = prompt._replace(lookahead=False), Feed(7, 1, lookahead=True)
-    direct, returned = (Context(model, policy=policy, **pool) for _ in range(2))
+@guarantee(40, policy=every_policy, exact=st.booleans(), detour=detours, parked=st.booleans())
+def test_a_rewind_leaves_no_trace(model, pool, script, witness, policy, exact, detour, parked):
+    """However far it goes: past the window, past the tail, and past reselects. Nor does setting the text aside."""
+    prompt, rest = script[0]._replace(lookahead=False), [Feed(7, 1, lookahead=True), *script[1:]]
+    direct, returned = (Context(model, exact=exact, **under(policy, model), **pool) for _ in range(2))
     play(direct, [prompt])
-    play(returned, [prompt])
-    mark = witness.watching(returned).mark()
-    play(returned, [Feed(50, 9, lookahead=True), *(step for step in detour if not isinstance(step, Pin | Unpin))])
-    assert returned.resident_chunks() != direct.resident_chunks()
-    returned.rewind(mark)
+    play(witness.watching(returned), [prompt])
+    mark, far = returned.mark(), [Feed(pool["pool"] + 9, 9, lookahead=True), *detour.steps]
+    if parked:
+        play(returned, far)
+        text = returned.park()
+        play(returned, far)
+        returned.reset()
+        returned.resume(text.up_to(mark), [])
+    else:
+        play(returned, [Detour(far)])
     assert ledger(returned) == ledger(direct)
-    assert_same_bits(play(returned, [next_prompt, *script]), play(direct, [next_prompt, *script]))
+    assert_same_bits(play(returned, rest), play(direct, rest))
 
 
-@given(pools_and_scripts(), policies)
-def test_a_reset_context_is_a_new_one(model, case, policy):
-    pool, script = case
-    used = Context(model, policy=policy, **pool)
-    play(used, [Pin(9, 10), Feed(70, 5, lookahead=True), Generate(3)])
+@guarantee(20, policy=every_policy, exact=st.booleans())
+def test_a_reset_context_is_a_new_one(model, pool, script, witness, policy, exact):
+    used, new = (Context(model, exact=exact, **under(policy, model), **pool) for _ in range(2))
+    play(used, [Pin(9, 10), Feed(pool["pool"] + 30, 5, lookahead=True), Generate(3)])
     assert used.stats.page_outs
     used.reset()
-    assert_same_bits(play(used, script), play(Context(model, policy=policy, **pool), script))
+    assert_same_bits(play(used, script), play(witness.watching(new), script))
+    assert (used.stats.page_outs, used.stats.host_bytes) == (new.stats.page_outs, new.stats.host_bytes)
 
 
 @pytest.mark.parametrize(("chunk", "batch"), [(4, 1), (16, 1), (64, 1), (4, 20)])

@@ -16,12 +16,12 @@ from refimpl.minimal import MinimalContext
 
 @settings(max_examples=40)
 @given(st.sampled_from([3, 4, 8]), st.integers(0, 2), st.integers(1, 2), st.integers(0, 3), st.booleans(), st.data())
-def test_the_minimal_context_is_the_engine(witness, chunk, sinks, tail, spare, exact, data):
+def test_the_minimal_context_is_the_engine(chunk, sinks, tail, spare, exact, data):
     model, blocks, tau = tiny_model("llama"), sinks + tail + 2 + spare, data.draw(st.integers(1, 5))
     text = random_ids(blocks * chunk + data.draw(st.integers(1, 30)), data.draw(seeds))
     question = random_ids(data.draw(st.integers(1, tail * chunk)), data.draw(seeds))
     small = MinimalContext(model, blocks, chunk, sinks, tail, exact)
-    engine = witness.watching(Context(model, blocks * chunk, None if exact else "qk", "f32", chunk, sinks, tail, tau))
+    engine = Context(model, blocks * chunk, None if exact else "qk", "f32", chunk, sinks, tail, tau)
 
     def compare():
         assume(np.diff(sorted(engine.scores.values())).min(initial=1) > 1e-5)  # or rounding could decide a reselect

@@ -1,9 +1,9 @@
 """Every file that we write depends only on the tokens that it holds: not on a text that was taken back or reset."""
 
 import pytest
-from hypothesis import example, given
 from hypothesis import strategies as st
-from scripts import EVENTFUL, FORMATS, Feed, Generate, feeds, generations, play, pools, random_ids
+from scripts import EVENTFUL, Feed, Generate, feeds, generations, play, random_ids
+from searching import guarantee
 
 from refimpl import Context, PrefixCache, load_proposer
 
@@ -25,18 +25,12 @@ def saved(context, folder):
     return (folder / "snapshot").read_bytes()
 
 
-def with_helper(helper):
-    """A secret that is long enough to be paged out, scored, drafted from and guessed at, against a short one."""
-    return example(EVENTFUL[0], helper, 41, [Feed(30, 5, True), Generate(9)], [Feed(2, 6)], [])
-
-
-@given(pools(FORMATS), st.sampled_from(HELPERS), st.integers(1, 60), secrets, secrets, st.lists(feeds, max_size=1))
-@with_helper("drafter")
-@with_helper("a proposer")
-def test_a_snapshot_does_not_depend_on_what_was_rewound(model, tmp_path, pool, helper, length, one, other, after):
+@guarantee(50, least={"eviction": 0.5, "recall": 0.1}, helper=st.sampled_from(HELPERS), one=secrets, other=secrets)
+def test_a_snapshot_does_not_depend_on_what_was_rewound(model, pool, script, witness, tmp_path, helper, one, other):
+    length, after = script[0].count // (1 + script[0].seed % 2), script[1:2]
     files = []
     for secret in (one, other):
-        context = context_with(helper, model, pool)
+        context = witness.watching(context_with(helper, model, pool))
         context.feed(random_ids(length, seed=1000))
         mark = context.mark()
         play(context, secret)

@@ -4,6 +4,7 @@ The model is `Rules` for what is resident and dense float64 attention for the lo
 """
 
 import copy
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -21,6 +22,7 @@ from hypothesis.stateful import (
 from oracles import Rules, dense_logits
 from scripts import (
     MAX_CTX,
+    NARROW_FORMATS,
     Arbitrary,
     Feed,
     Generate,
@@ -35,7 +37,9 @@ from scripts import (
     seeds,
     unpins,
 )
-from tiny_checkpoints import on_cpu
+from searching import check_tally, own_draws
+from stand_ins import stand_in
+from tiny_checkpoints import QUICK, on_cpu
 from unreliable import Unreliable
 
 from refimpl import Context, KVFlashError, Policy, load_proposer
@@ -53,6 +57,7 @@ class Spy(Policy):
 
     def __init__(self, kind):
         self.kind, self.inner, self.scoring, self.failing, self.given = kind, kind(), kind.scoring, False, []
+        self.rewind = self.inner.rewind
         self.reset, self.state, self.restore = self.inner.reset, self.inner.state, self.inner.restore
 
     def scores(self, evidence):
@@ -92,34 +97,40 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.model, self.folder, self.traced = copy.copy(model), folder, ExitStack()
         self.model.device, self.reliable, self.failures = Unreliable(model.device), model, 0
+        self.deeds, self.marks = Counter(), []
 
     @initialize(
-        pool=pools(kv=["f32"]),
+        pool=pools(kv=["f32", "f32", "f16"]).filter(lambda pool: pool["chunk"] < 64),
         policy=st.sampled_from([QK, Scan, Arbitrary, Lru]),
-        guessing=st.sampled_from(["chains", "trees", None]),
+        guessing=st.sampled_from(["chains", "trees", None, "the pool"]),
         seed=seeds,
+        exact=st.booleans(),
     )
-    def start(self, pool, policy, guessing, seed):
+    def start(self, pool, policy, guessing, seed, exact=False):
         """The model proposes for itself, so greedy guesses are mostly right and sampled ones mostly wrong."""
-        self.pool, self.spy = pool, Spy(policy)
-        self.proposer = guessing and load_proposer(self.reliable, self.model)
+        self.pool, self.spy = pool | {"exact": exact}, Spy(policy)
+        source = "pool" if guessing == "the pool" else self.reliable
+        self.proposer = bool(guessing) and load_proposer(source, self.model)
         tree = 4 if guessing == "trees" else None
-        self.adopt(Context(self.model, policy=self.spy, proposer=self.proposer, gate=None, tree=tree, **pool))
+        self.adopt(Context(self.model, policy=self.spy, proposer=self.proposer, gate=None, tree=tree, **self.pool))
         self.reset(seed)
 
-    @precondition(lambda self: len(self.context) < MAX_CTX - 30)
+    @precondition(lambda self: len(self.context) < 400)
     @rule(step=feeds | generations, fault=faults)
     def feed_or_generate(self, step, fault):
         context, before, self.spy.given = self.context, self.context.stats.reselects, []
         start = len(context)
         with self.injecting(fault) as failures:
-            play(context, [step])
+            play(context, [step], played := [])
+            (step,) = played
         for remembered, fresh in self.spy.given:
             np.testing.assert_allclose(remembered, fresh, rtol=1e-5, atol=1e-7, err_msg="the policy's memory is wrong")
         applied = [scores for scores, _ in self.spy.given[: context.stats.reselects - before]]
         asked = isinstance(step, Feed) and step.lookahead and self.spy.scoring
         taken_back = failures and asked and context.settings.chunks_in(len(context)) > context.settings.blocks
-        taken_back = taken_back and len(context) == start + step.count - min(step.count, context.settings.max_lookahead)
+        taken_back = taken_back and len(context) == start + step.count - min(
+            step.count, context.settings.probed(step.lookahead)
+        )
         if taken_back:  # a question is read whole or not at all
             applied, self.rules.countdown = [], self.rules.tau
         try:
@@ -144,27 +155,51 @@ class Machine(RuleBasedStateMachine):
         play(self.context, [step])
         self.rules.play([step])
 
+    @rule()
+    def mark(self):
+        self.marks.append((self.context.mark(), copy.deepcopy(self.rules)))
+
+    @rule(step=feeds | generations, back=st.integers(0, 3))
+    def rewind(self, step, back):
+        """After one more step. Pins stay as they are now, and the countdown starts afresh."""
+        self.feed_or_generate(step, fault=None)
+        del self.marks[max(len(self.marks) - back, 1) :]
+        (mark, earlier), pinned = self.marks[-1], self.rules.pinned
+        self.deeds["rewind"] += mark.length < len(self.context)
+        self.context.rewind(mark)
+        self.rules = copy.deepcopy(earlier)
+        self.rules.pinned, self.rules.countdown = pinned, self.rules.tau
+        self.rules.pin(0, 0)
+
     @rule(fault=faults)
     def save_and_load(self, fault):
         self.context.save(self.folder / "snapshot")
         spy = Spy(self.spy.kind)
         with self.injecting(fault):
             self.adopt(Context.load(self.folder / "snapshot", self.model, policy=spy, proposer=self.proposer))
-            self.spy = spy
+            self.spy, self.marks = spy, []
+            self.mark()
 
     @rule(seed=seeds)
     def reset(self, seed):
         """The new text overflows the pool at once, as nothing of interest happens before that."""
         self.context.reset()
-        self.rules = Follower(**self.pool, scoring=self.spy.scoring)
+        self.rules, self.marks = Follower(**self.pool, scoring=self.spy.scoring), []
         self.feed_or_generate(Feed(self.pool["pool"] + 1 + seed % 20, seed, lookahead=True), fault=None)
+        self.mark()
 
     @invariant()
     def it_agrees_with_the_model(self):
         context = self.context
         assert len(context) == len(self.rules.seen)
         assert context.resident_chunks() == sorted(self.rules.resident)
-        assert_close(context.logits, dense_logits(on_cpu(self.model), context.tokens, self.rules.mask())[-1])
+        mask = np.ones((len(context),) * 2, bool) if self.pool["exact"] else self.rules.mask()
+        expected = dense_logits(on_cpu(self.model), context.tokens, mask, self.pool["kv"])[-1]
+        if self.pool["kv"] == "f32":
+            assert_close(context.logits, expected)
+        else:
+            assert np.linalg.norm(context.logits - expected) < dict(NARROW_FORMATS)["f16"] * np.linalg.norm(expected)
+        self.deeds.update(recall=context.stats.page_ins, exact=self.pool["exact"], failure=self.failures)
 
     def teardown(self):
         self.traced.close()
@@ -195,8 +230,29 @@ def small_slabs(monkeypatch):
     monkeypatch.setattr(host_store, "SLAB_CHUNKS", 2)  # so that there are allocations to refuse
 
 
-def test_any_mix_of_calls_and_failures(model, tmp_path):
-    run_state_machine_as_test(lambda: Machine(model, tmp_path), settings=settings(stateful_step_count=14))
+def run_machines(name, model, folder, runs, least):
+    machines = []
+
+    def machine():
+        machines.append(Machine(model, folder))
+        return machines[-1]
+
+    run_state_machine_as_test(own_draws(name)(machine), settings=settings(max_examples=runs, stateful_step_count=14))
+    tally = Counter(deed for machine in machines for deed in ["draws", *+machine.deeds])
+    check_tally(name, tally, runs, least)
+
+
+@pytest.mark.hypothesis
+@pytest.mark.parametrize("family", QUICK)
+def test_any_mix_of_calls_and_failures(family, device, tmp_path):
+    least = {"rewind": 0.1, "recall": 0.3, "exact": 0.15, "failure": 0.1}
+    run_machines(family, stand_in(family, 32, device), tmp_path, 25, least)
+
+
+@pytest.mark.slow
+@pytest.mark.hypothesis
+def test_any_mix_on_a_checkpoint(model, tmp_path):
+    run_machines(model.name, model, tmp_path, 10, {"recall": 0.2})
 
 
 @pytest.mark.parametrize(("guessing", "batch"), [("chains", 1), ("trees", 3)])

@@ -15,6 +15,7 @@ from refimpl.models.load import survey_model
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FAMILIES = sorted(folder.name for folder in (FIXTURES / "models").iterdir())
+QUICK = ["llama", "qwen3_5_moe", "gemma4_shared", "laguna"]  # between them these have every kind of layer
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -61,4 +62,4 @@ def suited_to(kv, model):
 
 
 def on_cpu(model):
-    return tiny_model(Path(model.name).name)
+    return model.on_cpu() if hasattr(model, "on_cpu") else tiny_model(Path(model.name).name)

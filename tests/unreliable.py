@@ -1,5 +1,14 @@
 """A device that is as awkward as a real one is allowed to be."""
 
+from contextlib import contextmanager
+
+
+@contextmanager
+def late_copies(model, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(model, "device", Unreliable(model.device))
+        yield
+
 
 class Unreliable:
     """Copies land only when they are waited for, and host memory is refused while `refusing`."""

@@ -28,17 +28,15 @@ def attention(
     A window of 0 is none.
     """
     out, (_, kv_heads, chunk, _) = np.empty(q.shape), keys.shape
-    for token, head in np.ndindex(q.shape[:2]):
-        kv_head = head // (q.shape[1] // kv_heads)
-        seen = [
-            (block, kv_head, row)
-            for block, start in zip(blocks, starts, strict=True)
-            for row in range(chunk)
-            if 0 <= positions[token] - (start + row) < (window or math.inf)
-        ]
-        scores = np.array([scale * (keys[place].astype(float) @ q[token, head]) for place in seen])
-        weights = np.exp(scores - scores.max())
-        out[token, head] = weights @ np.array([values[place] for place in seen]) / weights.sum()
+    for token, position in enumerate(positions):
+        distance = position - (starts[:, None] + np.arange(chunk))  # [N, C]
+        entry, row = np.nonzero((distance >= 0) & (distance < (window or math.inf)))
+        k, v = (stored[blocks[entry], :, row].astype(float) for stored in (keys, values))  # [seen, G, D]
+        for head in range(q.shape[1]):
+            kv_head = head // (q.shape[1] // kv_heads)
+            scores = scale * (k[:, kv_head] @ q[token, head])
+            weights = np.exp(scores - scores.max())
+            out[token, head] = weights @ v[:, kv_head] / weights.sum()
     return out
 
 

@@ -47,17 +47,19 @@ def attention_case(
     scores: str = "ordinary",
     hidden: str = "old rows",
     placement: int | None = None,
+    free: int = 2,
     seed: int = 0,
 ) -> Case:
     """These `chunks` are resident, and the last lacks `unwritten` rows. The queries are the last `tokens` positions.
 
     `scores` are "ordinary", "negative", "huge" or "tied". Slots that no query sees hold "old rows", "zeros" or "nan".
-    `sharpness`, a power of two, multiplies the usual scale. `placement` seeds a shuffle of the blocks.
+    `sharpness`, a power of two, multiplies the usual scale. `placement` seeds a shuffle of the blocks, of
+    which `free` hold no chunk.
     """
     about = ", ".join(f"{name}={value!r}" for name, value in locals().items())
     rng, end = np.random.default_rng(seed), (chunks[-1] + 1) * chunk - unwritten
     q = 2 * rng.standard_normal((tokens, kv_heads * group, size))
-    k, v = rng.standard_normal((2, len(chunks) + 2, kv_heads, chunk, size))  # two blocks stay free
+    k, v = rng.standard_normal((2, len(chunks) + free, kv_heads, chunk, size))
     scale = sharpness * 2.0 ** -(size.bit_length() // 2)  # a power of two, so that scaling a query rounds nothing
     if scores in ("negative", "huge"):  # by 110 or so, where float32's exp is 0 or infinite
         q[..., 0], k[..., 0] = 8, (14 if scores == "huge" else -14) / scale
@@ -65,7 +67,7 @@ def attention_case(
         k[:] = k[0, :, :1]
 
     starts = np.array(chunks, np.int32) * chunk
-    held = np.concatenate([starts[:, None] + np.arange(chunk), np.full((2, chunk), end)])
+    held = np.concatenate([starts[:, None] + np.arange(chunk), np.full((free, chunk), end)])
     unseen = (held >= end) | (held <= end - tokens - window if window else False)
     if hidden != "old rows":
         for rows in (k, v):
@@ -135,6 +137,9 @@ def _attention() -> dict[str, Case]:
         "negative": ("scores of about -110, and zeros in hidden slots", negative | {"unwritten": 9}),
         "nan": ("NaN and infinity in hidden slots", {"hidden": "nan", "tokens": 3, "unwritten": 6, "placement": 5}),
         "nan-window": ("NaN behind the window too", {"hidden": "nan", "window": 13, "unwritten": 6, "placement": 6}),
+        "many-chunks": ("70 chunks, more than a tile or a split holds", {"chunks": (0, *range(3, 72)), "placement": 9}),
+        "many-queries": ("a batch of 130 queries", {"chunks": (0, *range(2, 11)), "tokens": 130, "unwritten": 3}),
+        "many-blocks": ("300 blocks, whose numbers need 9 bits", {"free": 296, "kv_heads": 1, "placement": 8}),
         "real-size": ("Qwen3.6-27B's heads, near position 262,144", real | {"unwritten": 23, "placement": 7}),
     }  # fmt: skip
     cases = {name: replace(attention_case(**sizes), about=about) for name, (about, sizes) in settings.items()}
@@ -148,7 +153,9 @@ def _set_rows() -> dict[str, Case]:
         "square": ("as many tokens as heads, so that swapped axes still fit", [50, 3]),
         "scattered": ("the last slot, the first, and two blocks that are not neighbours", [79, 0, 30, 31, 64, 65, 17]),
     }
-    return {f"set_rows-{name}": replace(set_rows_case(some), about=about) for name, (about, some) in slots.items()}
+    cases = {f"set_rows-{name}": replace(set_rows_case(some), about=about) for name, (about, some) in slots.items()}
+    many = set_rows_case(list(range(4799, 0, -37)), shape=(300, 1, 16, 64))
+    return cases | {"set_rows-many": replace(many, about="130 tokens, all over a pool of 300 blocks")}
 
 
 def _quantisation(op: str) -> dict[str, Case]:
@@ -198,4 +205,6 @@ def _qk_scores() -> dict[str, Case]:
         "qk_scores-negative": replace(negative, about="every cosine is negative, so a maximum must not start at 0"),
         "qk_scores-zeros": replace(zeros, about="vectors of zeros, whose cosine is 0"),
         "qk_scores-ties": replace(tied, about="equal summaries, which must tie exactly", ties=(0, 5, 18, 36)),
+        "qk_scores-many-chunks": replace(qk_case(chunks=300), about="300 chunks"),
+        "qk_scores-many-layers": replace(qk_case(layers=16), about="16 layers, as Qwen3.6-27B pages"),
     }

@@ -244,3 +244,46 @@ def test_windows_and_cases_can_be_left_out():
 def test_bad_options_are_refused(options):
     with pytest.raises(KVFlashError, match=next(iter(options))):
         check_hadamard(OURS["hadamard"], **options)
+
+
+def only_6_chunks(q, keys, values, blocks, starts, *rest):
+    return OURS["attention"](q, keys, values, blocks[-6:], starts[-6:], *rest)
+
+
+def only_19_queries(*inputs):
+    return OURS["attention"](*inputs) * (np.arange(len(inputs[0])) < 19)[:, None, None]
+
+
+def only_3_bits_of_a_block(q, keys, values, blocks, *rest):
+    return OURS["attention"](q, keys, values, blocks & 7, *rest)
+
+
+def only_8_bits_of_a_block(q, keys, values, blocks, *rest):
+    return OURS["attention"](q, keys, values, blocks & 255, *rest)
+
+
+def only_7_tokens(pool, x, slots):
+    return OURS["set_rows"](pool, x[:7], slots[:7])
+
+
+def only_40_chunks(query, summaries):
+    return OURS["qk_scores"](query, summaries) * (np.arange(len(summaries)) < 40)
+
+
+def only_3_layers(query, summaries):
+    return OURS["qk_scores"](query[:3], summaries[:, :3])
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel"),
+    [
+        *(("attention", each) for each in (only_6_chunks, only_19_queries, only_3_bits_of_a_block)),
+        ("attention", only_8_bits_of_a_block),
+        ("set_rows", only_7_tokens),
+        *(("qk_scores", each) for each in (only_40_chunks, only_3_layers)),
+    ],
+)
+def test_a_kernel_that_is_right_only_at_small_sizes_fails(op, kernel):
+    """By a hard case, so the vectors catch it too."""
+    with pytest.raises(WrongOutput, match=f"{op}-many"):
+        CHECKS[op](kernel, examples=0)

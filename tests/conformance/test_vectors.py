@@ -42,7 +42,7 @@ def outputs(vectors, tmp_path):
 
 def test_right_outputs_pass(kvflash, vectors):
     status, out, _ = kvflash("check", vectors)
-    assert status == 0 and out.endswith("38 of 38 are right\n")
+    assert status == 0 and out.endswith("44 of 44 are right\n")
     assert load_file(vectors / "attention-nan.safetensors")["expected"].dtype == np.float64
 
 

@@ -36,14 +36,15 @@ class Case:
     twin: str  # an op's name, or "op/rung"
     make: Callable  # a random generator -> the op's arguments
     tolerance: float
-    tier: str
+    tier: str = QUICK
+    seed: int = 0
 
     @property
     def op(self):
         return self.twin.partition("/")[0]
 
     def arguments(self):
-        return self.make(np.random.default_rng(0))
+        return self.make(np.random.default_rng(self.seed))
 
 
 CASES: dict[str, Case] = {}
@@ -446,13 +447,16 @@ def quantised_table(rng, kind, rows, width):
     return matrix(rng, kind, rows, width), ints(rows - 1, 0, 1, 1)
 
 
-def add_quantised(op, name, make, tier, tokens, unrounded=False, **settings):
+def quantised_tolerance(op, make, tokens, unrounded):
     """An MLP rounds twice, and its gate passes an error on enlarged."""
     if unrounded or (op == "mix_experts" and tokens < 32):
-        tolerance = FLOAT32
-    else:
-        tolerance = INTEGERS if tokens == 1 else HALF if tokens <= 96 or op == "mix_experts" else BFLOAT
-        tolerance *= 2 if make is quantised_mlp else 1
+        return FLOAT32
+    tolerance = INTEGERS if tokens == 1 else HALF if tokens <= 96 or op == "mix_experts" else BFLOAT
+    return tolerance * (2 if make is quantised_mlp else 1)
+
+
+def add_quantised(op, name, make, tier, tokens, unrounded=False, **settings):
+    tolerance = quantised_tolerance(op, make, tokens, unrounded)
     add(
         op,
         f"{name}-{tokens}{'-unrounded' * unrounded}",

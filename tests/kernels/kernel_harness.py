@@ -126,8 +126,11 @@ def fits_the_card(name, card=None):
 
 
 def check_case(run, name):
-    """The twin returns what the NumPy op does, writes what it does, and writes nothing else."""
-    case = CASES[name]
+    check(run, CASES[name])
+
+
+def check(run, case):
+    """The twin returns what the NumPy op does, writes what it does, and writes nothing else. Gives its result."""
     before, theirs, ours = case.arguments(), case.arguments(), case.arguments()
     expected, actual = getattr(numpy_ops, case.op)(*theirs), run(case.twin, *ours)
     for got, wanted in zip(arrays_in(actual), arrays_in(expected), strict=True):
@@ -140,3 +143,4 @@ def check_case(run, name):
             got[...] = original
     for index, (got, _, original) in arguments:
         assert_close(owner(got), owner(original), 0, f"the memory around array argument {index}")
+    return actual

@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 from kernel_cases import CASES, QUICK, SLOW, names
 from kernel_harness import assert_close, check_case, in_simulator
-from kernel_properties import PROPERTIES, placement_changes_no_bit, tq3_0_has_these_properties_too
+from kernel_properties import PROPERTIES, tq3_0_has_these_properties_too
 
 from cuda_kernels.cards import CARDS
 from refimpl import ops
 
 
-@pytest.mark.parametrize("name", [*names(QUICK), *(pytest.param(name, marks=pytest.mark.slow) for name in names(SLOW))])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", names(QUICK, SLOW))
 def test_twin_matches_numpy(simulate, name):
+    """The written-out cases. The quick tests draw theirs, in test_kernel_properties.py."""
     simulate(check_case, in_simulator, name)
 
 
@@ -47,14 +49,10 @@ def test_a_small_cards_kernels_match_numpy(simulate, card, name):
     simulate(check_case_on, card, name)
 
 
-@pytest.mark.parametrize("check", [*PROPERTIES, pytest.param(tq3_0_has_these_properties_too, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("check", [*PROPERTIES, tq3_0_has_these_properties_too])
 def test_property(simulate, check):
     simulate(check, in_simulator)
-
-
-@pytest.mark.parametrize(("kv", "size"), [("f32", 8), ("f16", 64)])
-def test_placement_changes_no_bit(simulate, kv, size):
-    simulate(placement_changes_no_bit, in_simulator, kv=kv, heads=(2, 2, size), chunk=4, length=14)
 
 
 def signatures(module):

@@ -51,6 +51,7 @@ def test_the_table_follows_the_rules_and_its_events_tell_the_story(pool, actions
         assert (table.resident(), table.pinned) == (sorted(rules.resident), rules.pinned)
 
 
+@pytest.mark.hypothesis
 def test_the_table_passes_the_check_that_other_pagers_get():
     check_pager(PageTable)
     check_pager(lambda **pool: PageTable(**pool, placement_seed=5), examples=30)
