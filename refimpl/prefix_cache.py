@@ -65,9 +65,8 @@ class PrefixCache:
         sequence.check_room(len(ids))
         last = len(ids) - max(settings.probed(lookahead), settings.recent)
         shared = [] if document_end is None else document_end if isinstance(document_end, list) else [document_end]
-        margin = (
-            settings.max_lookahead if lookahead is True else settings.recent
-        )  # how far back another question may probe
+        # How far back another question may probe:
+        margin = settings.max_lookahead if lookahead is True else settings.recent
         ends = [*sorted(min(whole_number("document_end", end, least=0) - margin, last) for end in shared), last]
         boundaries = [max(end, 0) // batch * batch for end in ends]
 

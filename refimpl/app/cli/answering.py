@@ -28,17 +28,14 @@ def sampling_notes(args: argparse.Namespace, model: Model) -> list[str]:
     notes = [] if args.temperature == 0 else advice_notes(model.generation, given)
     idle = [name for name in ("top_k", "top_p", "seed") if name in given]
     if idle and sampling_for(given, model.generation)["temperature"] == 0:
-        notes.append(f"with no --temperature the likeliest token is taken, so {_flags(idle)} will have no effect")
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in idle)
+        notes.append(f"with no --temperature the likeliest token is taken, so {flags} will have no effect")
     return notes
 
 
 def advice_notes(generation: dict[str, Any], overridden: Iterable[str] = ()) -> list[str]:
     taken = [f"{name} {value:g}" for name, value in advised(generation).items() if name not in overridden]
     return [f"sampling as the checkpoint asks: {', '.join(taken)}; a temperature of 0 is greedy"] if taken else []
-
-
-def _flags(names: Iterable[str]) -> str:
-    return " and ".join(f"--{name.replace('_', '-')}" for name in names)
 
 
 def print_pieces(pieces: Iterable[str]) -> None:

@@ -70,20 +70,8 @@ def _settled_by_a_snapshot(args: argparse.Namespace) -> str:
     parser = argparse.ArgumentParser()
     add_arguments(parser)
     defaults = parser.parse_args(["MODEL"])
-    names: tuple[str, ...] = (
-        "pool",
-        "max_pool",
-        "kv",
-        "tau",
-        "max_ctx",
-        "batch",
-        "system",
-        "pin_system",
-        "tree",
-        "gate",
-        "exact",
-    )
-    names += "cache_type_k", "cache_type_v", "ddtree", "kvflash"
+    names = ["pool", "max_pool", "kv", "tau", "max_ctx", "batch", "system", "pin_system", "tree", "gate", "exact"]
+    names += ["cache_type_k", "cache_type_v", "ddtree", "kvflash"]  # the original engine's
     return ", ".join(f"--{name.replace('_', '-')}" for name in names if getattr(args, name) != getattr(defaults, name))
 
 
@@ -169,10 +157,8 @@ class Chat:
         note(f"({_describe(reading)}; wrote {len(conversation.reply.tokens):,}{out_of_sight(conversation.context)})")
 
     def load(self, path: str) -> None:
-        self.conversation = Conversation(
-            self.engine.load_context(path), cache=self.engine.prefix_cache, variables=self.engine.variables
-        )
-        context = self.conversation.context
+        context = self.engine.load_context(path)
+        self.conversation = Conversation(context, cache=self.engine.prefix_cache, variables=self.engine.variables)
         note(f"loaded {len(context):,} tokens from {path}, with its own settings:", *banner(context))
 
     def pin(self, positions: str) -> None:

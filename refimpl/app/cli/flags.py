@@ -11,6 +11,7 @@ from refimpl.app.serving.engine import Engine, EngineOptions
 from refimpl.app.serving.sampling_defaults import MAX_TOKENS
 from refimpl.decoding.speculation.proposers.dflash import CONTEXT_CAP
 from refimpl.decoding.speculation.proposers.load import NAMED
+from refimpl.ops.formats.kv import FORMATS
 from refimpl.policies.compression import checked_ratio
 from refimpl.prefix_cache import DEFAULT_CAP
 from refimpl.support.errors import KVFlashError
@@ -44,7 +45,9 @@ def add_pool_arguments(parser: argparse.ArgumentParser) -> None:
     add("--drafter", "--prefill-drafter", metavar="MODEL", help=drafter_help)
     exact_help = "give the full cache's answer, by streaming absent chunks (default: unless a policy is named)"
     add("--exact", action=argparse.BooleanOptionalAction, help=exact_help)
-    original.add_kv_arguments(add)
+    add("--kv", choices=FORMATS, help="the KV format (default: f32 on the CPU, f16 on a GPU)")
+    add("--cache-type-k", choices=FORMATS, help="the same")
+    add("--cache-type-v", choices=FORMATS, help="the same; keys and values have one format")
     tau = from_environment("DFLASH_KVFLASH_TAU", positive, 64)
     add("--tau", "--kvflash-tau", **tau, help="the fewest tokens between reselects (default: %(default)s)")
     add("--max-ctx", type=positive, help="the longest text, in tokens (default: the model's limit)")
@@ -88,7 +91,9 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
 def add_compression_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("prompt compression").add_argument
     add("--compress", type=float, metavar="RATIO", help="keep only this share of the prompt, as --drafter judges it")
-    original.add_compression_arguments(add)
+    add("--prefill-compression", choices=["off", "always", "auto"], default="off", help="the same, by these two:")
+    add("--prefill-keep-ratio", type=float, default=0.05, metavar="RATIO", help="default: %(default)s")
+    add("--prefill-threshold", type=natural, default=32_000, metavar="TOKENS", help="for auto (default: %(default)s)")
 
 
 def add_answering_arguments(parser: argparse.ArgumentParser) -> None:
@@ -112,9 +117,8 @@ def add_answering_arguments(parser: argparse.ArgumentParser) -> None:
 def engine_options(args: argparse.Namespace) -> tuple[EngineOptions, list[str]]:
     """The options, and notes on what was looked for. One that a command has no flag for keeps its default."""
     given, notes = original.in_our_words(vars(args))
-    return EngineOptions(
-        **{field.name: given[field.name] for field in fields(EngineOptions) if field.name in given}
-    ), notes
+    known = {field.name: given[field.name] for field in fields(EngineOptions) if field.name in given}
+    return EngineOptions(**known), notes
 
 
 def start_engine(args: argparse.Namespace) -> Engine:

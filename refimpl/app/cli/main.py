@@ -1,18 +1,15 @@
 """The entry point: text goes to standard output, the rest to standard error, and bad input gives one line."""
 
+import argparse
 import io
 import logging
 import os
 import sys
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 from refimpl.support.display import note
 from refimpl.support.errors import KVFlashError
 from refimpl.support.interrupts import uninterrupted
-
-if TYPE_CHECKING:
-    from refimpl.app.cli.arguments import Parser
 
 COMMANDS = ["demo", "generate", "chat", "serve", "plan", "bench", "trace", "check"]  # each is a module beside this one
 
@@ -25,7 +22,7 @@ class _LogLine(logging.Handler):
         note(f"kvflash: {'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}")
 
 
-def make_parser() -> "Parser":
+def make_parser() -> argparse.ArgumentParser:
     """Nearly all imports happen here, where `main` catches a Ctrl-C. NumPy would turn one into an ImportError."""
     with uninterrupted():
         from refimpl.app.cli.arguments import Parser, add_commands

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from refimpl.app.cli.arguments import memory_size, natural, positive
+from refimpl.app.cli.arguments import memory_size, positive
 from refimpl.ops.formats.kv import FORMATS
 from refimpl.paging.settings import Settings
 from refimpl.support.errors import KVFlashError, user_path
@@ -43,18 +43,6 @@ def gibibytes(text: str) -> int:
         return memory_size(f"{text}GiB")
     except argparse.ArgumentTypeError:
         raise argparse.ArgumentTypeError(f"expected a number of GiB, such as 14.5, not {text!r}") from None
-
-
-def add_kv_arguments(add: Callable[..., Any]) -> None:
-    add("--kv", choices=FORMATS, help="the KV format (default: f32 on the CPU, f16 on a GPU)")
-    add("--cache-type-k", choices=FORMATS, help="the same")
-    add("--cache-type-v", choices=FORMATS, help="the same; keys and values have one format")
-
-
-def add_compression_arguments(add: Callable[..., Any]) -> None:
-    add("--prefill-compression", choices=["off", "always", "auto"], default="off", help="the same, by these two:")
-    add("--prefill-keep-ratio", type=float, default=0.05, metavar="RATIO", help="default: %(default)s")
-    add("--prefill-threshold", type=natural, default=32_000, metavar="TOKENS", help="for auto (default: %(default)s)")
 
 
 def in_our_words(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

@@ -51,7 +51,7 @@ def _layers_of(plan: MemoryPlan, kind: type) -> list[int]:
 
 
 def _figures(plan: MemoryPlan) -> dict[str, Any]:
-    figures: dict[str, Any] = {
+    return {
         "model": plan.model.name,
         "layers": len(plan.model.layout),
         **{f"{kind.__name__.lower()}_layers": _layers_of(plan, kind) for kind in MARKS},
@@ -76,11 +76,8 @@ def _figures(plan: MemoryPlan) -> dict[str, Any]:
         "small_model_bytes": plan.small_model_bytes,
         "gpu_bytes": plan.gpu_bytes,
         "fits": plan.fits,
-        "experts": None,
+        "experts": _expert_figures(plan, plan.mixture) if plan.mixture else None,
     }
-    if mixture := plan.mixture:
-        figures["experts"] = _expert_figures(plan, mixture)
-    return figures
 
 
 def _expert_figures(plan: MemoryPlan, mixture: MixtureOnGpu) -> dict[str, Any]:
@@ -131,6 +128,7 @@ def _memory(plan: MemoryPlan) -> dict[str, list[str]]:
         pool = f"{settings.pool:,} slots, {pool_size}: {plan.pool_bytes / plan.full_cache_bytes:.1%} of the full cache"
         host = f"up to {format_bytes(plan.host_bytes)} of paged-out chunks, taken as the text grows"
     rows = plan.policy_host_bytes(settings.max_ctx)
+    small = [f"and up to {format_bytes(plan.small_model_bytes)} for small models"] if plan.small_model_bytes else []
     return {
         "KV": [
             f"{plan.cost.per_token:,} bytes per token in {settings.kv}",
@@ -143,12 +141,8 @@ def _memory(plan: MemoryPlan) -> dict[str, list[str]]:
         ],
         "host": [host, *([f"up to {format_bytes(rows)} for the policy and any small model"] if rows else [])],
         "exact": _exact(plan),
-        "device": [plan.device_sum(), *_small_models(plan), _verdict(plan)],
+        "device": [plan.device_sum(), *small, _verdict(plan)],
     }
-
-
-def _small_models(plan: MemoryPlan) -> list[str]:
-    return [f"and up to {format_bytes(plan.small_model_bytes)} for small models"] if plan.small_model_bytes else []
 
 
 def _verdict(plan: MemoryPlan) -> str:

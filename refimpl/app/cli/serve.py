@@ -39,9 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise KVFlashError("the server needs FastAPI and uvicorn; in the clone, run: pip install -e '.[serve]'")
-    if args.api_key is not None and not (
-        args.api_key.isascii() and args.api_key.isprintable() and args.api_key.strip()
-    ):
+    if (key := args.api_key) is not None and not (key.isascii() and key.isprintable() and key.strip()):
         raise KVFlashError("--api-key must be printable ASCII, and not empty")
     if args.no_cors and args.allow_origin:
         raise KVFlashError("--no-cors cannot go with --allow-origin")

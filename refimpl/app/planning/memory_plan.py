@@ -79,7 +79,7 @@ class MemoryPlan:
         reserve = work + MARGIN + self._small_weight_bytes
         weights = self.mixture.least_bytes if capped and self.mixture else self.weight_bytes
         free = None if self.gpu_bytes is None else max(self.gpu_bytes - weights, 0)
-        layouts = [model.layout for model, _ in [(self.model, self.survey), *self._small_models]]
+        layouts = [self.model.layout, *(model.layout for model, _ in self._small_models)]
         return pool_size.exact_auto(layouts, settings, free, reserve)
 
     def _approximate_auto(self, settings: Settings, capped: bool, scoring: bool, max_pool: int) -> PoolChoice:
@@ -175,10 +175,9 @@ class MemoryPlan:
         """The host must have room for the prompt, or, if --max-ctx was given, for a text as long as that."""
         check_length(length, self.settings, self.model)
         longest = self.settings.max_ctx if self._max_ctx_is_a_promise else length
-        stored = 0 if self.settings.pool is None or longest <= self.settings.pool else longest * self.cost.per_token
-        if self.settings.pool is None and self.gpu_bytes is None:
-            stored = longest * self.cost.per_token
-        check_host_memory(stored := stored + self.policy_host_bytes(longest))
+        kv_on_host = self.gpu_bytes is None if self.settings.pool is None else longest > self.settings.pool
+        stored = (longest * self.cost.per_token if kv_on_host else 0) + self.policy_host_bytes(longest)
+        check_host_memory(stored)
         if self.gpu_bytes is None and (work := self.work_bytes(longest)) > (free := available_host_memory() - stored):
             raise KVFlashError(
                 f"a batch needs {format_bytes(work)} of work buffers, and {format_bytes(free)} of memory is free; "

@@ -45,9 +45,8 @@ class Message(Strict):
         """Templates take OpenAI's shape, in which each tool result is a message of its own."""
         if isinstance(self.content, str):
             return [{"role": self.role, "content": self.content}]
-        if any(
-            isinstance(block, ToolResult if self.role == "assistant" else Thought | ToolUse) for block in self.content
-        ):
+        misplaced = ToolResult if self.role == "assistant" else Thought | ToolUse
+        if any(isinstance(block, misplaced) for block in self.content):
             raise KVFlashError("thinking and tool_use belong to the assistant, and tool_result to the user")
         results = [
             {
@@ -118,13 +117,10 @@ class Messages(Sampling):
             begun, variables["enable_thinking"] = messages.pop()["content"], False
         elif self.thinking:
             variables["enable_thinking"] = self.thinking.type != "disabled"
-        prompt = service.chat_prompt(
-            messages, begun, **variables | self.chat_template_kwargs.model_dump(exclude_none=True)
-        )
-        one_call, budget = (
-            self.tool_choice.disable_parallel_tool_use,
-            self.thinking.budget_tokens if self.thinking else None,
-        )
+        variables |= self.chat_template_kwargs.model_dump(exclude_none=True)
+        prompt = service.chat_prompt(messages, begun, **variables)
+        one_call = self.tool_choice.disable_parallel_tool_use
+        budget = self.thinking.budget_tokens if self.thinking else None
         return Request(prompt, self.sampling(service, default_max_tokens), self.stop_sequences, tools, one_call, budget)
 
     async def whole(self, events: Events, name: str) -> dict[str, Any]:

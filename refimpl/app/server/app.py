@@ -31,10 +31,9 @@ REFUSED: Any = {"4XX": {"description": "An error, in the format of the route's A
 
 class _BoundedRequest(fastapi.Request):
     async def json(self) -> Any:
+        most_values = MOST_IDS if self.url.path == "/v1/completions" else MOST_VALUES
         try:
-            return read_json(
-                await self.body(), "the body", MOST_IDS if self.url.path == "/v1/completions" else MOST_VALUES
-            )
+            return read_json(await self.body(), "the body", most_values)
         except KVFlashError as error:  # FastAPI would hide the reason of any other kind
             raise HTTPException(400, str(error)) from error
 
@@ -150,7 +149,6 @@ async def _refuse(http: fastapi.Request, error: Exception) -> Response:
 def _live_page() -> str:
     """With the trace page's style sheet, so that a chunk looks the same on both."""
     files = resources.files("refimpl")
-    (style,) = re.findall(
-        "<style>.*</style>", (files / "conformance/pagers/trace_page.html").read_text("utf-8"), re.DOTALL
-    )
+    trace_page = (files / "conformance/pagers/trace_page.html").read_text("utf-8")
+    (style,) = re.findall("<style>.*</style>", trace_page, re.DOTALL)
     return (files / "app/server/live_page.html").read_text("utf-8").replace("TRACE_PAGE_STYLE", style)

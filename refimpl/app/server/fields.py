@@ -33,9 +33,8 @@ class Strict(BaseModel):
             return given
         present = {name: value for name, value in given.items() if value is not None}
         unknown = {name for name in present if name not in cls.model_fields}
-        return {name: value for name, value in present.items() if name not in unknown} | dict.fromkeys(
-            sorted(unknown)[:1]
-        )
+        known = {name: value for name, value in present.items() if name not in unknown}
+        return known | dict.fromkeys(sorted(unknown)[:1])
 
 
 class TextPart(Strict):

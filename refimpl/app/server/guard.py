@@ -21,11 +21,11 @@ OPEN_PATHS = {"/", "/health"}  # they neither show nor take any text
 class Access:
     """Who may use the server."""
 
-    api_key: str | None = None
-    hosts: Collection[str] = ()  # names by which it may be reached, besides localhost
-    origins: Collection[str] = ()  # web pages that may call it, besides its own
-    most_bytes: int = 16 << 20
-    loopback: bool = True  # whether it listens only there
+    api_key: str | None
+    hosts: Collection[str]  # names by which it may be reached, besides localhost
+    origins: Collection[str]  # web pages that may call it, besides its own
+    most_bytes: int
+    loopback: bool  # whether it listens only there
 
 
 class Guard:
@@ -35,6 +35,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
+        self._too_large = f"the body is over {format_bytes(access.most_bytes)}; the server's --max-body sets that"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (refusal := self._refusal(scope, Headers(scope=scope))):
@@ -51,10 +52,6 @@ class Guard:
             return message
 
         await self._app(scope, counting, send)
-
-    @property
-    def _too_large(self) -> str:
-        return f"the body is over {format_bytes(self._access.most_bytes)}; the server's --max-body sets that"
 
     def _refusal(self, scope: Scope, headers: Headers) -> Refusal | None:
         host, origin, access = headers.get("host", ""), headers.get("origin"), self._access

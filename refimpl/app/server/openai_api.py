@@ -103,10 +103,8 @@ class OpenAIRequest(Sampling):
         *pieces, report = [event async for event in events]
         assert isinstance(report, Report)
         text, reasoning = ("".join(p for p in pieces if type(p) is kind) for kind in (str, Reasoning))
-        return self.frame(name) | {
-            "choices": [self.choice(text, reasoning, report.logprobs, report)],
-            "usage": _usage(report),
-        }
+        choice = self.choice(text, reasoning, report.logprobs, report)
+        return self.frame(name) | {"choices": [choice], "usage": _usage(report)}
 
     async def streamed(self, events: Events, name: str) -> AsyncIterator[str]:
         frame, report, sent = self.frame(name), None, 0
@@ -173,11 +171,8 @@ class ChatCompletion(OpenAIRequest):
             | ({"index": index} if self.stream else {})
             for index, (name, given) in enumerate(end.calls if end else [])
         ]
-        message: dict[str, Any] = {
-            key: value
-            for key, value in {"content": text, "reasoning_content": reasoning, "tool_calls": calls}.items()
-            if value
-        }
+        parts = {"content": text, "reasoning_content": reasoning, "tool_calls": calls}
+        message: dict[str, Any] = {key: value for key, value in parts.items() if value}
         if not (self.stream and (message or end)):  # a whole message, or the first piece of a stream
             message = {"role": "assistant", "content": None if calls else ""} | message
         entries = [
@@ -202,9 +197,8 @@ class Completion(OpenAIRequest):
     def request(self, service: Service, default_max_tokens: int) -> Request:
         prompt: Any = self.prompt
         alone = prompt[0] if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else prompt
-        return Request(
-            service.raw_prompt(alone), self.sampling(service, default_max_tokens), self.stops, logprobs=self.logprobs
-        )
+        raw = service.raw_prompt(alone)
+        return Request(raw, self.sampling(service, default_max_tokens), self.stops, logprobs=self.logprobs)
 
     def frame(self, name: str) -> dict[str, Any]:
         return _frame("cmpl", "text_completion", self.model or name)

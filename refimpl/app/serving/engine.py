@@ -226,7 +226,7 @@ class Engine:
         settings = {name: getattr(plan.settings, name) for name in SIZES}
         settings |= {"tau": options.tau, "gate": None if options.gate == "none" else options.gate, "tree": options.tree}
         rehearse(self.model, plan.settings, prompt_length, lookahead)
-        context = Context(self.model, **settings, **self._objects(options.policy_name))
+        context = Context(self.model, **settings, **self._objects())
         if watch:
             watch(context)
         for start, stop in self.pins:
@@ -243,7 +243,7 @@ class Engine:
         """With the snapshot's own settings, and its own policy unless the options name one."""
         if not os.path.isfile(user_path(path)):
             raise KVFlashError(f"there is no snapshot {path}")
-        context = Context.load(path, self.model, **self._objects(self.options.policy_name))
+        context = Context.load(path, self.model, **self._objects())
         if self._cap:
             saved: dict[str, Any] = {name: getattr(context.settings, name) for name in SIZES}
             saved["pool"] = saved["pool"] or "full"
@@ -254,6 +254,7 @@ class Engine:
             context.pin(start, stop)
         return context
 
-    def _objects(self, policy: str | None) -> dict[str, Any]:
+    def _objects(self) -> dict[str, Any]:
+        policy = self.options.policy_name
         drafter = (lambda: self._drafter) if policy == "drafter" else None  # loaded only if a reselect needs it
         return {"policy": policy, "drafter": drafter, "proposer": self._proposer}

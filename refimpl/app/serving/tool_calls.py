@@ -36,9 +36,8 @@ def parse_call(tagged_body: str, tools: Sequence[dict[str, Any]], quote: str = G
 
 
 def _parameters_of(name: str, tools: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    schema: Any = next(
-        (tool["function"].get("parameters", {}) for tool in tools if tool["function"]["name"] == name), {}
-    )
+    functions = (tool["function"] for tool in tools)
+    schema: Any = next((function.get("parameters", {}) for function in functions if function["name"] == name), {})
     return properties if isinstance(properties := schema.get("properties"), dict) else {}
 
 
