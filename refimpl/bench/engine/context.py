@@ -1,7 +1,6 @@
 """Time prefill and decoding, and count memory, as the context grows: pool against full cache, on random weights."""
 
 import argparse
-import gc
 import json
 import math
 from dataclasses import asdict, dataclass
@@ -157,9 +156,7 @@ def _grow(
 ) -> list[Any]:
     """One text, really read from its start, with a pause for decoding at each length."""
     on_gpu, points = args.device == "cuda", []
-    gc.collect()
-    if on_gpu:
-        gpu.release_cached_memory(model.device)
+    gpu.release_cached_memory(model.device)
     context = Context(model, pool, turns, args.kv, max_ctx=lengths[-1], batch=args.batch)
     for length in lengths:
         note(f"{'the full cache' if pool is None else 'the pool'}: {length:,} tokens")

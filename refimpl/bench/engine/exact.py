@@ -1,7 +1,6 @@
 """Time exact mode on random weights: a step beside the copy that bounds it, drafting, prefill and device memory."""
 
 import argparse
-import gc
 import json
 import random
 from functools import partial
@@ -61,9 +60,7 @@ def run(args: argparse.Namespace) -> None:
     full = Context(model, None, "lru", args.kv, max_ctx=args.prefill)
     figures["full_prefill"] = _prefill(full, args.prefill, warm_up=pool)
     del full
-    gc.collect()
-    if on_gpu:
-        gpu.release_cached_memory(model.device)
+    gpu.release_cached_memory(model.device)
     context = Context(model, pool, args.policy, args.kv, max_ctx=lengths[-1], proposer=draft, gate=None, exact=True)
     figures["exact_prefill"] = _prefill(context, args.prefill, warm_up=2 * pool)
     for length in lengths:

@@ -1,7 +1,6 @@
 """Time a mixture whose GPU memory is capped, on random weights: each step beside the copy of its cold experts."""
 
 import argparse
-import gc
 import json
 import math
 from collections.abc import Sequence
@@ -79,7 +78,6 @@ def run(args: argparse.Namespace) -> None:
     for skew in args.skews:
         for cap, plan in [(everything, uncapped), *capped]:
             note(f"skew {skew:g}, {format_bytes(cap)}, {'the pool' if plan.settings.pool else 'the full cache'}")
-            gc.collect()
             gpu.release_cached_memory(device)
             figures["runs"].append(asdict(_measure(args, mixture.layers, cap, plan, skew)))
     print(json.dumps(figures) if args.json else _report(figures, args))

@@ -79,12 +79,10 @@ def _report(args: argparse.Namespace, about: dict[str, str], figures: dict[str, 
 def _start_seconds(path: str, pool: int) -> float:
     """The median of three runs."""
     flags = ["--device", "cpu", "--pool", str(pool), "--raw", "--prompt", "Once upon a time", "--max-tokens", "2"]
-    seconds = []
+    command, seconds = [sys.executable, "-m", "refimpl", "generate", path, *flags], []
     for _ in range(3):
         started = time.perf_counter()
-        run = subprocess.run(
-            [sys.executable, "-m", "refimpl", "generate", path, *flags], capture_output=True, text=True
-        )
+        run = subprocess.run(command, capture_output=True, text=True)
         if run.returncode:
             raise KVFlashError(f"`kvflash generate` failed: {' '.join(run.stderr.split())}")
         seconds.append(time.perf_counter() - started)

@@ -140,13 +140,13 @@ def _time_one_pass(context: Context, tree: TokenTree) -> dict[str, float]:
     context.feed([1] * ((context.settings.pool or 0) + chunk))
     nodes = len(tree.tokens)
     verifier = Verifier(sequence, tree_nodes=1 if tree.is_chain else nodes)
-    times: dict[str, list[float]] = {"plain step ms": [], f"verifying {nodes} ms": [], "whole round ms": []}
+    rounds: list[tuple[float, float, float]] = []
 
     def clock() -> float:
         device.synchronize()
         return 1000 * time.perf_counter()
 
-    while len(times["whole round ms"]) < 15:
+    for _ in range(15):
         if chunk - len(context) % chunk <= VERIFIED:
             context.feed([1] * (chunk - len(context) % chunk))
         started = clock()
@@ -157,9 +157,7 @@ def _time_one_pass(context: Context, tree: TokenTree) -> dict[str, float]:
         for token in [3] * (VERIFIED // 2):
             verifier.accept(token)
         verifier.drop_guesses()
-        for series, elapsed in zip(
-            times.values(), (stepped - started, verified - stepped, clock() - stepped), strict=True
-        ):
-            series.append(elapsed)
-    step, verifying, whole = medians = [statistics.median(series) for series in times.values()]
-    return dict(zip(times, medians, strict=True)) | {"verifying / step": verifying / step, "round / step": whole / step}
+        rounds.append((stepped - started, verified - stepped, clock() - stepped))
+    step, verifying, whole = map(statistics.median, zip(*rounds, strict=True))
+    times = {"plain step ms": step, f"verifying {nodes} ms": verifying, "whole round ms": whole}
+    return times | {"verifying / step": verifying / step, "round / step": whole / step}

@@ -97,10 +97,8 @@ def measure(device: Device, heads: Heads, keys: int, queries: int, kv: str) -> T
     k, v = torch.randn(2, layers, heads.kv_heads, keys, heads.size, device="cuda", dtype=torch.float16)
 
     blocks = np.random.default_rng(0).permutation(-(-keys // CHUNK)).astype(np.int32)
-    pool, listing = (
-        Pool(device, len(blocks), layers, heads, CHUNK, FORMATS[kv]),
-        DeviceTable(device, len(blocks), CHUNK),
-    )
+    pool = Pool(device, len(blocks), layers, heads, CHUNK, FORMATS[kv])
+    listing = DeviceTable(device, len(blocks), CHUNK)
     listing.show(dict(enumerate(blocks.tolist())))
     slots = device.upload((blocks[:, None] * CHUNK + np.arange(CHUNK, dtype=np.int32)).ravel()[:keys])
     for rows, x in zip([*pool.keys, *pool.values], [*k, *v], strict=True):

@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -34,12 +34,13 @@ class Task:
 
     title: str
     op: str
-    calls: list[Callable[[Callable[..., Any]], Any]]  # each takes a rung, and runs it
+    calls: list[tuple]  # the arguments of each
     error: Callable[[Any], float]  # from what the first call gave: the worst error, as a share of the largest value
     tolerance: float
     bytes_moved: int  # by one call, at the least
     torch: float  # microseconds
     lowest_rung: int = 1
+    options: dict[str, Any] = field(default_factory=dict)  # keyword arguments for every call
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,7 +76,8 @@ def _climb(device: Device, task: Task, rate: float) -> dict[str, Any]:
         if name == HOPPER_RUNG and backend().capability != (9, 0):
             continue
         note(f"{task.title}: {name}")
-        error = task.error(task.calls[0](rung))
+        rung = partial(rung, **task.options)
+        error = task.error(rung(*task.calls[0]))
         if not error <= task.tolerance:
             raise AssertionError(f"{task.op}, {name}, is off by {error:.1e}")
         rungs.append({"name": name, "error": error, "microseconds": _time(device, task, rung)})
@@ -83,10 +85,10 @@ def _climb(device: Device, task: Task, rate: float) -> dict[str, Any]:
 
 
 def _time(device: Device, task: Task, rung: Callable[..., Any]) -> float:
-    once = microseconds(device.replayable(lambda: task.calls[0](rung)))
+    once = microseconds(device.replayable(lambda: rung(*task.calls[0])))
     if once > SLOW:
         return once
-    return microseconds(device.replayable(lambda: [call(rung) for call in task.calls])) / len(task.calls)
+    return microseconds(device.replayable(lambda: [rung(*call) for call in task.calls])) / len(task.calls)
 
 
 def _normal(*shape: int) -> np.ndarray:
@@ -103,10 +105,8 @@ def _attention(device: Device, tokens: int) -> Task:
     chunks, (k, v) = KEYS // CHUNK, _normal(2, KEYS, HEADS.kv_heads, HEADS.size)
     q, positions = 2 * _normal(tokens, HEADS.query_heads, HEADS.size), np.arange(KEYS - tokens, KEYS, dtype=np.int32)
     blocks = np.random.default_rng(0).permutation(chunks).astype(np.int32)
-    starts, on_host = (
-        np.arange(0, KEYS, CHUNK, dtype=np.int32),
-        Pool(CpuDevice(), chunks, 1, HEADS, CHUNK, FORMATS["f16"]),
-    )
+    starts = np.arange(0, KEYS, CHUNK, dtype=np.int32)
+    on_host = Pool(CpuDevice(), chunks, 1, HEADS, CHUNK, FORMATS["f16"])
     for rows, x in [(on_host.keys[0], k), (on_host.values[0], v)]:
         ops.set_rows(rows, x, (blocks[:, None] * CHUNK + np.arange(CHUNK)).ravel())
     expected = ops.attend(q, on_host.keys[0], on_host.values[0], BlockTable(blocks, starts), positions, HEADS.scale)
@@ -116,15 +116,12 @@ def _attention(device: Device, tokens: int) -> Task:
     for pool in pools:
         device.write(pool.memory, on_host.memory)
 
-    def call(pool: Pool, rung: Callable[..., Any]) -> Any:
-        return rung(our_q, pool.keys[0], pool.values[0], *others, HEADS.scale)
-
     layers = [torch.from_numpy(x).cuda().half().transpose(0, 1).repeat(LAYERS, 1, 1, 1) for x in (k, v)]
     times = [time_sdpa(back_end, torch.from_numpy(q).cuda(), *layers) for back_end in BACK_ENDS.values()]
     return Task(
         title=f"attention, {tokens} {'query' if tokens == 1 else 'queries'} over {KEYS:,} keys in f16",
         op="attend",
-        calls=[partial(call, pool) for pool in pools],
+        calls=[(our_q, pool.keys[0], pool.values[0], *others, HEADS.scale) for pool in pools],
         error=partial(_relative_error, device, expected),
         tolerance=LARGEST_ERROR,
         bytes_moved=on_host.memory.nbytes + 2 * q.nbytes,
@@ -144,9 +141,6 @@ def _set_rows(device: Device) -> Task:
     ops.set_rows(expected.keys[0], x, slots)
     our_slots = device.upload(slots.astype(np.int32))
 
-    def call(pool: Pool, own_x: Any, rung: Callable[..., Any]) -> None:
-        rung(pool.keys[0], own_x, our_slots, trusted=True)
-
     def wrong_bytes(_: None) -> float:
         written = device.download(pools[0].memory)
         pools[0].memory.fill(0)  # so that the next rung cannot pass on this one's work
@@ -162,32 +156,28 @@ def _set_rows(device: Device) -> Task:
             codes.index_copy_(0, their_slots, (layer / scale).round().to(torch.int8))
             scales.index_copy_(0, their_slots, scale.half())
 
-    calls: list[Any] = [partial(call, pool, device.upload(x)) for pool in pools]
+    calls = [(pool.keys[0], device.upload(x), our_slots) for pool in pools]
     moved, peer = x.nbytes + expected.memory.nbytes * STORED // KEYS, torch_microseconds(in_torch) / LAYERS
-    return Task(f"set_rows, {STORED:,} tokens to q8_0", "set_rows", calls, wrong_bytes, 0, moved, peer)
+    title = f"set_rows, {STORED:,} tokens to q8_0"
+    return Task(title, "set_rows", calls, wrong_bytes, 0, moved, peer, options={"trusted": True})
 
 
 def _qk_scores(device: Device) -> Task:
     import torch
     from torch.nn.functional import normalize
 
-    query, summaries = (
-        _normal(LAYERS, HEADS.query_heads, HEADS.size),
-        _normal(CHUNKS, LAYERS, HEADS.kv_heads, HEADS.size),
-    )
+    query = _normal(LAYERS, HEADS.query_heads, HEADS.size)
+    summaries = _normal(CHUNKS, LAYERS, HEADS.kv_heads, HEADS.size)
     our_query, copies = device.upload(query), [device.upload(summaries) for _ in range(4)]
     their_query = torch.from_numpy(query).cuda().view(LAYERS, HEADS.kv_heads, -1, HEADS.size)
     their_copies = [torch.from_numpy(summaries).cuda() for _ in copies]
-
-    def call(copy: Any, rung: Callable[..., Any]) -> Any:
-        return rung(our_query, copy)
 
     def in_torch() -> None:
         for copy in their_copies:
             cosines = torch.einsum("lghd,nlgd->nlgh", normalize(their_query, dim=-1), normalize(copy, dim=-1))
             cosines.amax(dim=(2, 3)).mean(dim=1)
 
-    calls: list[Any] = [partial(call, copy) for copy in copies]
+    calls = [(our_query, copy) for copy in copies]
     error, peer = partial(_relative_error, device, ops.qk_scores(query, summaries)), torch_microseconds(in_torch)
     return Task(f"qk_scores, {CHUNKS:,} chunks", "qk_scores", calls, error, 1e-5, summaries.nbytes, peer / len(copies))
 
@@ -199,14 +189,10 @@ def _linear(device: Device) -> Task:
     (distinct, copies), our_x = timing_weights(device, "q4_k", SHAPES[0]), device.upload(x)
     their_x = torch.from_numpy(x).cuda().bfloat16()
     their_copies = [torch.randn(outputs, inputs, dtype=torch.bfloat16, device="cuda") for _ in copies]
-
-    def call(weight: Any, rung: Callable[..., Any]) -> Any:
-        return rung(our_x, weight)
-
     return Task(
         title=f"one token by {outputs:,} x {inputs:,} in Q4_K",
         op="linear",
-        calls=[partial(call, weight) for weight in copies],
+        calls=[(our_x, weight) for weight in copies],
         error=partial(_relative_error, device, expected_product(x, distinct, outputs)),
         tolerance=1e-4,
         bytes_moved=copies[0].nbytes,

@@ -1,5 +1,6 @@
 """Measuring on a GPU: times by its own clock, and the ceilings that they are held against."""
 
+import gc
 import importlib.util
 import statistics
 from collections.abc import Callable
@@ -93,10 +94,9 @@ def used_memory() -> int:
 
 
 def release_cached_memory(device: Device) -> None:
-    import cupy
-
+    gc.collect()
     device.synchronize()
-    cupy.get_default_memory_pool().free_all_blocks()
+    device.release_idle_memory()
 
 
 def pinning_overhead(device: Device) -> float:

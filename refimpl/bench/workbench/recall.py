@@ -56,14 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pools", type=int, nargs="+", default=[768], metavar="N", help="slots (default: 768)")
     add("--kv", nargs="+", choices=FORMATS, help="KV formats (default: the device's)")
     for name in ("tau", "chunk", "tail"):
-        add(
-            f"--{name}",
-            type=int,
-            nargs="+",
-            default=[getattr(Settings, name)],
-            metavar="N",
-            help="default: %(default)s",
-        )
+        default = [getattr(Settings, name)]
+        add(f"--{name}", type=int, nargs="+", default=default, metavar="N", help="default: %(default)s")
     add("--exact", action="store_true", help="run the last of --policies, or scan, in exact mode too")
     add("--seeds", type=int, nargs="+", default=[0], metavar="N", help="one text for each (default: 0)")
     add("--out", default="recall", metavar="FOLDER", help="for the JSON and plots; a rerun resumes (default: recall)")

@@ -38,9 +38,8 @@ def variables(planter: Planter, length: int, rng: random.Random) -> list[Text]:
     """A value is handed down a chain of assignments, and the reply must name every variable that holds it."""
     names = ["".join(rng.sample(string.ascii_uppercase, 5)) for _ in range(1 + HOPS)]
     value = str(rng.randrange(10**4, 10**5))
-    text, sources = sown(
-        planter, length, rng, [f"LET {a} = {b}." for a, b in zip(names, [value, *names], strict=False)]
-    )
+    assignments = [f"LET {a} = {b}." for a, b in zip(names, [value, *names], strict=False)]
+    text, sources = sown(planter, length, rng, assignments)
     question = f"Follow the LET assignments in the text above. Which variables end up with the value {value}?"
     lead = f"The five variables that are assigned the value {value} are"
     return [text._replace(trials=[asking(planter, "variables", question, sources, lead, names, free=8 * len(names))])]
