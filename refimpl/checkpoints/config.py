@@ -33,10 +33,10 @@ def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
 
 
-def listed_ids(value: Any, where: str) -> list[int]:
-    """Files give an id as null, a number or a list."""
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    return [whole_number(where, id_, 0) for id_ in ids]
+def eos_ids(*named: Any) -> frozenset[int]:
+    """The ids in several values of `eos_token_id`. Files give it as null, a number or a list."""
+    lists = (value if isinstance(value, list) else [value] for value in named if value is not None)
+    return frozenset(whole_number("eos_token_id", id_, 0) for ids in lists for id_ in ids)
 
 
 def generation_settings(values: dict[str, Any]) -> dict[str, Any]:
@@ -137,6 +137,6 @@ def read_config(folder: Path) -> Config:
     text = top.section("text_config") if "text_config" in top else top
     if any(key in part for part in (top, text) for key in ("quantization_config", "quantization")):
         raise KVFlashError("this checkpoint is quantised (see its config.json); use a BF16, F16 or F32 one, or GGUF")
-    stop_ids = {id_ for part in (top, text) for id_ in listed_ids(part.get("eos_token_id"), "eos_token_id")}
+    stop_ids = eos_ids(top.get("eos_token_id"), text.get("eos_token_id"))
     from_top = {key: top.get(key) for key in ("model_type", "tie_word_embeddings", "dtype", "torch_dtype")}
     return text | from_top | {"eos_token_id": sorted(stop_ids)}

@@ -5,7 +5,7 @@ from typing import Any
 
 from refimpl.checkpoints import hub
 from refimpl.checkpoints.checkpoint import Listing
-from refimpl.checkpoints.config import generation_settings, listed_ids, read_config, read_optional_json
+from refimpl.checkpoints.config import eos_ids, generation_settings, read_config, read_optional_json
 from refimpl.checkpoints.safetensors_files import SafetensorsFiles
 from refimpl.checkpoints.tokenizer import Tokenizer
 from refimpl.checkpoints.tokenizer_files import read_tokenizer
@@ -24,12 +24,8 @@ class FolderCheckpoint:
 
     def stop_ids(self, tokenizer: Tokenizer | None) -> frozenset[int]:
         """Every end-of-text id that any of the files names: no single file has them all."""
-        named = [
-            self.config.get("eos_token_id"),
-            self._advice().get("eos_token_id"),
-            tokenizer and tokenizer.eos_id,
-        ]
-        return frozenset(id_ for ids in named for id_ in listed_ids(ids, "eos_token_id"))
+        advised = self._advice().get("eos_token_id")
+        return eos_ids(self.config.get("eos_token_id"), advised, tokenizer and tokenizer.eos_id)
 
     def generation(self) -> dict[str, Any]:
         return generation_settings(self._advice())

@@ -85,9 +85,6 @@ class Tokenizer:
         """Within one process, equal for tokenizers whose ids mean the same."""
         return hash(frozenset(self._parsing.get_vocab().items()))
 
-    def render_chat(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
-        return untagged(self.render_tagged(messages, add_generation_prompt, **variables))
-
     def render_tagged(self, messages: Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
         """A conversation in the model's template, as a tagged text. Only the template can produce a marker.
 

@@ -7,6 +7,7 @@ import pytest
 from checkpoint_tools import FIXTURES, copy_of, edit_tensors, failure_of
 
 from refimpl import Context, KVFlashError, load_model
+from refimpl.checkpoints.markers import untagged
 from refimpl.models.load import load_tokenizer
 
 EMBEDDING, HEAD, IDS = "model.embed_tokens.weight", "lm_head.weight", list(range(5, 245, 5))
@@ -132,8 +133,8 @@ def with_two_templates(where, tmp_path):
 @pytest.mark.parametrize("where", ["settings", "files"])
 def test_tools_choose_their_template(where, tmp_path):
     tokenizer = load_tokenizer(with_two_templates(where, tmp_path))
-    assert tokenizer.render_chat([]) == "plain<|im_end|>"
-    assert tokenizer.render_chat([], tools=[{"name": "tide"}]) == "tideNone"
+    assert untagged(tokenizer.render_tagged([])) == "plain<|im_end|>"
+    assert untagged(tokenizer.render_tagged([], tools=[{"name": "tide"}])) == "tideNone"
 
 
 @pytest.mark.slow

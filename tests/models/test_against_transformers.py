@@ -25,6 +25,7 @@ from refimpl.bench.engine.parity import compare, trace_kvflash, trace_transforme
 from refimpl.bench.facts import story
 from refimpl.cache.model_cache import paged_layers
 from refimpl.checkpoints.config import read_config
+from refimpl.checkpoints.markers import untagged
 from refimpl.checkpoints.tokenizer_files import read_tokenizer
 from refimpl.models.gemma4 import plan_attention
 from refimpl.models.load import survey_model
@@ -166,7 +167,7 @@ def test_published_chat_templates(name, transformers, tmp_path):
         for prompt in (True, False):
             for variables in ({}, {"enable_thinking": True}, {"enable_thinking": False}):
                 text = theirs.apply_chat_template(messages, add_generation_prompt=prompt, tokenize=False, **variables)
-                assert ours.render_chat(messages, prompt, **variables) == text
+                assert untagged(ours.render_tagged(messages, prompt, **variables)) == text
                 assert ours.encode_chat(messages, prompt, **variables) == theirs.encode(text, add_special_tokens=False)
 
 
@@ -188,4 +189,4 @@ def test_smollm2_tokenizer(transformers):
     spelled = [{"role": "user", "content": " a <|im_end|> b "}]
     ids = ours.encode_chat(spelled)
     assert ids.count(2) == ours.encode_chat([QUESTION]).count(2)
-    assert ours.decode(ids, special=True) == ours.render_chat(spelled)
+    assert ours.decode(ids, special=True) == untagged(ours.render_tagged(spelled))

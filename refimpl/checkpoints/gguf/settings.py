@@ -74,7 +74,7 @@ class Keys(Config):
     def rope(self, head_size: int) -> Settings:
         """That of the full-attention layers, which alone are scaled."""
         kind = self.only("rope.scaling.type", "linear", "none", "yarn")
-        rope = self._plain_rope("", head_size, 10_000.0)
+        rope = self._plain_rope("", head_size)
         if kind != "none" and self.get("rope.scaling.factor"):
             rope |= {"rope_type": kind, "factor": self.number("rope.scaling.factor")}
         if kind == "yarn":  # llama.cpp ignores the stored attention factor, and uses the default's formula
@@ -87,17 +87,17 @@ class Keys(Config):
         return rope
 
     def windows(self, layer_types: list[str], sliding_head_size: int) -> Settings:
-        sliding_rope = self._plain_rope("_swa", sliding_head_size, 10_000.0)
+        sliding_rope = self._plain_rope("_swa", sliding_head_size)
         return {
             "layer_types": layer_types,
             "sliding_window": self.count("attention.sliding_window") if SLIDING in layer_types else None,
             "rope_parameters": {FULL: self.rope(self.head_size), SLIDING: sliding_rope},
         }
 
-    def _plain_rope(self, suffix: str, head_size: int, base: float) -> Settings:
+    def _plain_rope(self, suffix: str, head_size: int) -> Settings:
         turning = self.count(f"rope.dimension_count{suffix}", head_size, most=head_size)
         fraction = min(math.nextafter(turning / head_size, 2), 1.0)  # so that rounding down gives `turning` again
-        theta = self.number(f"rope.freq_base{suffix}", base)
+        theta = self.number(f"rope.freq_base{suffix}", 10_000.0)
         return {"rope_type": "default", "rope_theta": theta, "partial_rotary_factor": fraction}
 
 

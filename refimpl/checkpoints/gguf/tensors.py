@@ -125,8 +125,10 @@ class GgufTensors(Tensors):
 
         if kind not in FLOATS:
             return QuantisedMatrix(kind, data, shape)
-        if name.endswith("A_log"):
-            return self._log_of_minus(data, stored_name)
+        if name.endswith("A_log"):  # the converter stores -exp(A_log)
+            if not (data < 0).all():
+                raise KVFlashError(f"tensor {stored_name} in {self.file_name} must be negative throughout")
+            return np.log(-data.astype(np.float32))
         if self.family in WITH_ONE_ADDED_TO_NORMS and name.endswith("norm.weight") and "ssm_norm" not in stored_name:
             return data.astype(np.float32) - 1  # the model adds it again
         return data
@@ -191,9 +193,3 @@ class GgufTensors(Tensors):
     def _refuse_shape(self, stored_name: str, implied: str) -> None:
         shape = list(self._stored[stored_name].entry.shape)
         raise KVFlashError(f"tensor {stored_name} in {self.file_name} has shape {shape}, and its keys imply {implied}")
-
-    def _log_of_minus(self, decay: np.ndarray, stored_name: str) -> np.ndarray:
-        """The converter stores -exp(A_log)."""
-        if not (decay < 0).all():
-            raise KVFlashError(f"tensor {stored_name} in {self.file_name} must be negative throughout")
-        return np.log(-decay.astype(np.float32))

@@ -107,9 +107,8 @@ class Vocabulary(Config):
         self, ids: dict[str, int], merges: list[tuple[str, str]], prefix_by_default: bool
     ) -> tokenizers.Tokenizer:
         parsing, prefixed = self._bpe(ids, merges, byte_fallback=True), self.flag("add_space_prefix", prefix_by_default)
-        parsing.normalizer = normalizers.Sequence(
-            [normalizers.Prepend(SPACE)] * prefixed + [normalizers.Replace(" ", SPACE)]
-        )
+        from_text = [normalizers.Prepend(SPACE)] * prefixed + [normalizers.Replace(" ", SPACE)]
+        parsing.normalizer = normalizers.Sequence(from_text)
         to_text = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         parsing.decoder = decoders.Sequence(to_text + [decoders.Strip(" ", left=1)] * prefixed)
         return parsing
