@@ -142,7 +142,7 @@ def check_guesses_allowed(guesses_allowed: Answer) -> None:
     asked: dict[int, int] = {}
 
     class Listening:
-        def propose(self, context: Context, seed: int, n: int) -> list[int]:
+        def propose(self, context: Context, root: int, n: int) -> list[int]:
             asked[len(context)] = n
             return []
 

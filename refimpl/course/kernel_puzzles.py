@@ -107,10 +107,11 @@ def check_device_function(kernel: Kernel, trial: Trial) -> None:
     trial.launch(kernel, 3, 4, gate, up, out)
     function = kernel.py_func
     called = [function.__globals__.get(name) for name in function.__code__.co_names]
-    for plain in (
-        each for each in called if isinstance(each, FunctionType) and not hasattr(each, "is_device_function")
-    ):
-        raise AssertionError(f"a kernel cannot call plain Python. Put @cuda.jit(device=True) above {plain.__name__}.")
+    plain = [each for each in called if isinstance(each, FunctionType) and not hasattr(each, "is_device_function")]
+    if plain:
+        raise AssertionError(
+            f"a kernel cannot call plain Python. Put @cuda.jit(device=True) above {plain[0].__name__}."
+        )
     trial.compare("out", out, gate / (1 + np.exp(-gate)) * up, "silu(x) is x / (1 + exp(-x)), and only `gate` gets it.")
     helped = any(hasattr(each, "py_func") or hasattr(each, "is_device_function") for each in called)
     require(helped, "it is right, but the kernel calls no device function. Put the formula in `silu`.")

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NoReturn
@@ -97,23 +97,15 @@ class _Recorder:
         self._shared_cells: Counter[tuple] = Counter()  # of each thread block
         self._warp_barriers: Counter[tuple] = Counter()  # passed by each thread
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self) -> AbstractContextManager:
         syncwarp = kernelapi.FakeCUDAModule.syncwarp
 
         def warp_barrier(*mask: int) -> None:
             self._warp_barriers[self._who()] += 1
             syncwarp(None, *mask)
 
-        stand_ins = {
-            "shared": SimpleNamespace(array=self.shared_array),
-            "syncthreads": self.barrier,
-            "syncwarp": staticmethod(warp_barrier),
-        }
-        with ExitStack() as stack:
-            for name, stand_in in stand_ins.items():
-                stack.enter_context(patch.object(kernelapi.FakeCUDAModule, name, stand_in))
-            yield
+        stand_ins: dict[str, Any] = {"shared": SimpleNamespace(array=self.shared_array), "syncthreads": self.barrier}
+        return patch.multiple(kernelapi.FakeCUDAModule, **stand_ins, syncwarp=staticmethod(warp_barrier))
 
     def wrap(self, name: str, value: Any) -> Any:
         if hasattr(value, "_fields"):

@@ -3,7 +3,6 @@
 import inspect
 import io
 import os
-import runpy
 import sys
 import textwrap
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from refimpl.course.fixtures import CLONE, Fixture
+from refimpl.course.kernel_debugger import scripted_debugger
 from refimpl.course.pictures import show_source
 from refimpl.course.plain_cache import PlainCache
 
@@ -74,16 +74,9 @@ def _arrays_made_by_line(method: Any, cache: PlainCache, token: int) -> dict[int
 
 def debugger_session(commands: list[str], function: Any, *arguments: Any) -> str:
     """Do `pdb.runcall(function, *arguments)`, type these commands, and return what the terminal would show."""
-    screen, typed, debugger = io.StringIO(), iter(commands), sys.gettrace()
-
-    class Keyboard:
-        def readline(self) -> str:
-            print(command := next(typed, "continue"), file=screen)
-            return f"{command}\n"
-
-    plain_pdb = runpy.run_module("pdb")["Pdb"]  # a notebook puts its own in the place of `pdb.Pdb`
+    screen, debugger = io.StringIO(), sys.gettrace()
     try:
-        plain_pdb(stdin=Keyboard(), stdout=screen, nosigint=True, readrc=False).runcall(function, *arguments)
+        scripted_debugger(commands, screen).runcall(function, *arguments)
     finally:
         sys.settrace(debugger)
     return screen.getvalue().replace(f"{CLONE}{os.sep}", "")

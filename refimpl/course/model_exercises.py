@@ -85,9 +85,8 @@ def _rope(x: np.ndarray, position: int, frequencies: np.ndarray, gain: float, sl
     pairs, out = np.arange(len(frequencies)), x * (gain if "gain on all" in slips else 1) * ("rest lost" not in slips)
     apart = x.shape[1] // 2 if "halves" in slips else len(pairs)
     first, second = (2 * pairs, 2 * pairs + 1) if "neighbours" in slips else (pairs, pairs + apart)
-    turn = np.exp(1j * position * frequencies * (-1 if "backwards" in slips else 1)) * (
-        1 if "no gain" in slips else gain
-    )
+    angles = position * frequencies * (-1 if "backwards" in slips else 1)
+    turn = np.exp(1j * angles) * (1 if "no gain" in slips else gain)
     out[:, first] = x[:, first] * turn.real - x[:, second] * turn.imag
     out[:, second] = x[:, second] * turn.real + (out if "overwritten" in slips else x)[:, first] * turn.imag
     return out
@@ -197,9 +196,8 @@ def check_delta_rule(delta_rule: Op) -> None:
         inputs[5] = inputs[5] / 4 - 1  # so that the memory fades gently, and every step shows in the result
         mine = [x.copy() for x in inputs]
         out, state = pair(delta_rule(*mine), "the output, and then the new state")
-        given = _flat(
-            shaped(out, by_value, "the output, which comes first,"), shaped(state, (heads, 7, 5), "the state")
-        )
+        out = shaped(out, by_value, "the output, which comes first,")
+        given = _flat(out, shaped(state, (heads, 7, 5), "the state"))
         diagnose(given, partial(_delta_rule, inputs), DELTA_SLIPS, case)
         require(np.array_equal(mine[-1], inputs[-1]), "the numbers are right, but `state` was changed. Work on a copy.")
     _runs_in("qwen3_5", delta_rule=delta_rule)

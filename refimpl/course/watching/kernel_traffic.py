@@ -34,12 +34,6 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     first_cell: int = 0  # a thread block's shared arrays are numbered one after another
 
-    def place(self, cell: int) -> tuple[int, ...]:
-        return tuple(map(int, np.unravel_index(cell - self.first_cell, self.shape)))
-
-    def element(self, cell: int) -> str:
-        return f"{self.name}{list(self.place(cell))}"
-
 
 class Access(NamedTuple):
     """One thread's read or write of one element."""
@@ -60,11 +54,11 @@ class Access(NamedTuple):
     @property
     def place(self) -> tuple[int, ...]:
         """The element's index."""
-        return self.layout.place(self.cell)
+        return tuple(map(int, np.unravel_index(self.cell - self.layout.first_cell, self.layout.shape)))
 
     @property
     def element(self) -> str:
-        return self.layout.element(self.cell)
+        return f"{self.layout.name}{list(self.place)}"
 
 
 @dataclass
