@@ -148,10 +148,8 @@ def iq4_xs(block: Block) -> Run:
 
 
 def iq3_xxs(block: Block) -> Run:
-    words, eights = (
-        block.fields["scales_and_signs"].load(np.int32, 8),
-        (block.first + np.arange(0, block.count, 8)) // 8,
-    )
+    words = block.fields["scales_and_signs"].load(np.int32, 8)
+    eights = (block.first + np.arange(0, block.count, 8)) // 8
     negative = look_up(EVEN_PARITY, words[eights // 4] >> eights % 4 * 7 & 127).view(bool)
     steps = floats(words >> 28).times_plus(0.5, 0.25) * block.half("d")
     return Run(_signed_points(block, IQ3_XXS_GRID, 0, negative), steps)

@@ -36,10 +36,8 @@ def dot_tile(
 def mix_tile(format: str, rows: Array, offsets: Array, count: Index, shares: Array, out: Array, size: Index) -> None:
     """out[t, :size] = the sum over `count` rows of shares[t, row] * row. A tile is several vectors wide, or one."""
     vector_bytes, wide_tiles = block_size(format)[1], size // (ROWS * LANES)
-    for width, first, tiles in (
-        (ROWS, Index(0), wide_tiles),
-        (1, wide_tiles * ROWS, size // LANES + wide_tiles * -ROWS),
-    ):
+    narrow_tiles = size // LANES + wide_tiles * -ROWS
+    for width, first, tiles in [(ROWS, Index(0), wide_tiles), (1, wide_tiles * ROWS, narrow_tiles)]:
         with loop(tiles) as tile:
             at, sums = first + tile * width, [[Running() for _ in range(width)] for _ in range(TOKENS)]
             with loop(count) as step:

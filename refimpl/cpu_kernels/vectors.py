@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partialmethod
 from typing import Any
 
 import numpy as np
@@ -94,33 +95,18 @@ class Vector:
     def _apply(self, instruction: str, other: Any) -> "Vector":
         return Vector(getattr(builder(), "f" * (self.dtype.kind == "f") + instruction)(*self._alike(other)), self.dtype)
 
-    def __add__(self, other: Any) -> "Vector":
-        return self._apply("add", other)
-
-    def __sub__(self, other: Any) -> "Vector":
-        return self._apply("sub", other)
-
-    def __mul__(self, other: Any) -> "Vector":
-        return self._apply("mul", other)
-
-    def __truediv__(self, other: Any) -> "Vector":
-        return self._apply("div", other)
+    __add__ = partialmethod(_apply, "add")
+    __sub__ = partialmethod(_apply, "sub")
+    __mul__ = partialmethod(_apply, "mul")
+    __truediv__ = partialmethod(_apply, "div")
+    __and__ = partialmethod(_apply, "and_")
+    __or__ = partialmethod(_apply, "or_")
+    __lshift__ = partialmethod(_apply, "shl")
+    __rshift__ = partialmethod(_apply, "lshr")
 
     def __lt__(self, other: Any) -> "Vector":
         compare = builder().fcmp_ordered if self.dtype.kind == "f" else builder().icmp_signed
         return Vector(compare("<", *self._alike(other)), bool)
-
-    def __and__(self, other: Any) -> "Vector":
-        return self._apply("and_", other)
-
-    def __or__(self, other: Any) -> "Vector":
-        return self._apply("or_", other)
-
-    def __lshift__(self, other: Any) -> "Vector":
-        return self._apply("shl", other)
-
-    def __rshift__(self, other: Any) -> "Vector":
-        return self._apply("lshr", other)
 
 
 def exp(x: Vector) -> Vector:
@@ -183,15 +169,13 @@ class Address:
         return Address(builder().gep(self.pointer, [Index(offset).value]))
 
     def load(self, dtype: DTypeLike = np.float32, lanes: int = LANES) -> Vector:
-        return Vector(
-            builder().load(builder().bitcast(self.pointer, _vector_type(dtype, lanes).as_pointer()), align=1), dtype
-        )
+        pointer = builder().bitcast(self.pointer, _vector_type(dtype, lanes).as_pointer())
+        return Vector(builder().load(pointer, align=1), dtype)
 
     def load_half(self) -> Vector:
         """One float16, as float32. Looking it up takes two loads, and leaves the busy vector units alone."""
-        table = builder().module.globals.get("kvflash_halves") or ir.GlobalVariable(
-            builder().module, BYTE, "kvflash_halves"
-        )
+        module = builder().module
+        table = module.globals.get("kvflash_halves") or ir.GlobalVariable(module, BYTE, "kvflash_halves")
         bits = builder().zext(builder().extract_element(self.load(np.uint16, 1).value, INT32(0)), INT64)
         return (Address(table) + Index(bits) * 4).load(np.float32, 1)
 
@@ -220,9 +204,8 @@ class Array:
 
     def __init__(self, array: Any) -> None:
         self.start = Address(array.data)
-        self.shape, self.strides = (
-            [*map(Index, cgutils.unpack_tuple(builder(), x))] for x in (array.shape, array.strides)
-        )
+        self.shape = [*map(Index, cgutils.unpack_tuple(builder(), array.shape))]
+        self.strides = [*map(Index, cgutils.unpack_tuple(builder(), array.strides))]
 
     def __getitem__(self, indices: Any) -> Address:
         address = self.start
@@ -239,11 +222,10 @@ def look_up(table: np.ndarray, places: Vector) -> Vector:
         stored = cgutils.global_constant(builder(), builder().module.get_unique_name("table"), as_array)
     for lane in map(INT32, range(len(places))):
         place = builder().extract_element(places.value, lane)
-        entry = (
-            builder().load(builder().gep(stored, [INT32(0), place]))
-            if len(table) > LANES
-            else builder().extract_element(entries, place)
-        )
+        if len(table) > LANES:
+            entry = builder().load(builder().gep(stored, [INT32(0), place]))
+        else:
+            entry = builder().extract_element(entries, place)
         found = builder().insert_element(found, entry, lane)
     return Vector(found, table.dtype)
 
@@ -274,10 +256,8 @@ def loop(count: Index) -> Iterator[Index]:
 def call(function: Index, *arguments: Address | Index) -> None:
     """Call the machine code at an address."""
     values = [each.pointer if isinstance(each, Address) else each.value for each in arguments]
-    builder().call(
-        builder().inttoptr(function.value, ir.FunctionType(ir.VoidType(), [v.type for v in values]).as_pointer()),
-        values,
-    )
+    signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+    builder().call(builder().inttoptr(function.value, signature.as_pointer()), values)
 
 
 def vectorised(write: Callable[..., None]) -> Any:
