@@ -167,11 +167,7 @@ class CpuDevice:
         except OSError as error:
             raise MemoryError(str(error)) from error
 
-    def copy_out(self, target: np.ndarray, source: Array) -> None:
-        target[...] = source
-
-    def copy_in(self, target: Array, source: np.ndarray) -> None:
-        target[...] = source
+    copy_out = copy_in = write  # with one memory, every copy is the same
 
     def gatherer(self, runs: Sequence[np.ndarray]) -> Callable[[Array, int], None]:
         def gather_in(target: Array, start: int) -> None:

@@ -6,7 +6,6 @@ the tensors decide, as converters have been known to stamp one model's numbers o
 
 import itertools
 import logging
-import os
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from refimpl.models.layers import GatedMLP, Linear, RMSNorm
 from refimpl.models.model import Model
 from refimpl.ops.formats.kv import FORMATS
 from refimpl.ops.types import Array, BlockTable, Rows
-from refimpl.support.errors import KVFlashError, whole_number
+from refimpl.support.errors import FilePath, KVFlashError, whole_number
 
 log = logging.getLogger("kvflash")
 
@@ -101,12 +100,12 @@ class DFlashDraft:
         return logits if self.cap is None else self.ops.soft_cap(logits, self.cap)
 
 
-def is_dflash(source: str | os.PathLike[str]) -> bool:
+def is_dflash(source: FilePath) -> bool:
     """Its model_type is qwen3 whatever the target's, so only its architecture tells."""
     return "DFlash" in str(open_checkpoint(source, config_only=True).config.get("architectures"))
 
 
-def load_dflash(source: str | os.PathLike[str], target: Model) -> DFlashDraft:
+def load_dflash(source: FilePath, target: Model) -> DFlashDraft:
     checkpoint = open_checkpoint(source)
     checkpoint.config.only("architectures", ["DFlashDraftModel"])
     tensors = checkpoint.tensors()

@@ -77,11 +77,8 @@ class ExpertProfile:
         if not self._earlier.size:
             self._earlier = np.zeros(shape, np.int64)
         if self._earlier.shape != shape:
-            raise KVFlashError(
-                "the expert profile is of {} layers of {} experts, and this model has {} of {}".format(
-                    *self._earlier.shape, *shape
-                )
-            )
+            message = "the expert profile is of {} layers of {} experts, and this model has {} of {}"
+            raise KVFlashError(message.format(*self._earlier.shape, *shape))
         return self.uses
 
     def counting(self, layer: int, store: ExpertStore, device: Device) -> ExpertStore:

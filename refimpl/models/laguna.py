@@ -20,11 +20,8 @@ class Attention:
         self.heads = heads = read_heads(config, default_size=128)
         rope = read_rope(config, heads.size, layer_type, partial=True)
         self.ops, self.layer = weights.ops, layer
-        self.memory: Paged | Sliding
-        if layer_type == FULL:
-            self.memory = Paged(heads, rope.frequencies)
-        else:
-            self.memory = Sliding(heads, config.count("sliding_window"))
+        full = layer_type == FULL
+        self.memory = Paged(heads, rope.frequencies) if full else Sliding(heads, config.count("sliding_window"))
 
         per_element = config.only("gating", True, "per-head", "per-element") == "per-element"
         spelled = "per_element" if per_element else "per_head"

@@ -44,12 +44,13 @@ class Attention:
 
 class Llama(Model):
     attention = Attention
+    no_window: tuple[str, bool | None] = "sliding_window", None  # the setting and value that mean full attention
 
     def __init__(self, config: Config, weights: Weights) -> None:
         config.only("hidden_act", "silu")
         config.only("rope_interleaved", False)
         config.per_layer("layer_types", [FULL] * config.layers, FULL)
-        self.refuse_windows(config)
+        config.only(*self.no_window)
         super().__init__(config, weights)
         self.layers = []
         for index in range(config.layers):
@@ -60,6 +61,3 @@ class Llama(Model):
 
     def build_mlp(self, config: Config, weights: Weights) -> MLP:
         return GatedMLP(weights, config.width, config.count("intermediate_size"), bias=config.flag("mlp_bias"))
-
-    def refuse_windows(self, config: Config) -> None:
-        config.only("sliding_window", None)

@@ -23,6 +23,4 @@ class Attention(llama.Attention):
 
 class Qwen3(llama.Llama):
     attention = Attention
-
-    def refuse_windows(self, config: Config) -> None:
-        config.only("use_sliding_window", False)  # without it, `sliding_window` means nothing
+    no_window = "use_sliding_window", False  # Qwen ignores `sliding_window` unless this is set

@@ -20,9 +20,8 @@ class GatedAttention:
         config.only("output_gate_type", "sigmoid", "swish")  # Qwen3.6-27B says "swish", and still gates by a sigmoid
         width, bias = config.width, config.flag("attention_bias")
         self.heads = heads = read_heads(config, default_size=256)
-        rope = read_rope(
-            Config({"partial_rotary_factor": 0.25}, config.origin) | config.values, heads.size, partial=True
-        )
+        with_default = Config({"partial_rotary_factor": 0.25}, config.origin) | config.values
+        rope = read_rope(with_default, heads.size, partial=True)
         self.ops, self.layer, self.memory = weights.ops, layer, Paged(heads, rope.frequencies)
 
         self.q_proj = Linear(weights.under("q_proj"), width, heads.query_heads * 2 * heads.size, bias)

@@ -23,10 +23,6 @@ def take_apart(stack: Sequence[np.ndarray] | np.ndarray | QuantisedMatrix) -> Ap
     """Of any stack that the CPU's `mix_experts` takes."""
     if not isinstance(stack, QuantisedMatrix):
         return array_apart(np.ascontiguousarray(stack))
-    (rows, as_blocks), format, matrix, unrounded = (
-        take_apart(stack.blocks),
-        stack.format,
-        stack.shape[1:],
-        stack.unrounded,
-    )
+    rows, as_blocks = take_apart(stack.blocks)
+    format, matrix, unrounded = stack.format, stack.shape[1:], stack.unrounded
     return rows, lambda parts: QuantisedMatrix(format, as_blocks(parts), (len(parts[0]), *matrix), unrounded)
