@@ -7,7 +7,7 @@ The shape legend of the whole project:
     T  tokens in a batch      H  query heads      B  blocks in a pool        E  the model's width
     S  keys attended          G  KV heads         C  positions in a chunk    F  an MLP's inner width
     W  recent queries         D  a head's size    N  chunks                  V  the vocabulary
-    L  paged layers           X  experts          K  experts per token
+    L  paged layers           X  experts          K  experts per token       P  RoPE's rotated pairs
 """
 
 from refimpl.ops.activations import gate, soft_cap

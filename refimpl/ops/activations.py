@@ -1,4 +1,4 @@
-"""Elementwise functions."""
+"""Activation functions, gating and soft capping. All are elementwise."""
 
 import math
 
@@ -17,7 +17,7 @@ def silu(x: np.ndarray) -> np.ndarray:
 
 
 def gelu(x: np.ndarray) -> np.ndarray:
-    """The tanh form."""
+    """GELU, in its tanh approximation."""
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
 
 
@@ -29,10 +29,10 @@ ACTIVATIONS = {"silu": silu, "gelu": gelu, "sigmoid": sigmoid, "softplus": softp
 
 
 def gate(x: np.ndarray, gates: np.ndarray, activation: Activation) -> np.ndarray:
-    """x * activation(gates). x [..., F], gates [..., F] or [..., 1] -> [..., F]."""
+    """Gating, as in SwiGLU: x * activation(gates). x [..., F], gates [..., F] or [..., 1] -> [..., F]."""
     return x * ACTIVATIONS[activation](gates)
 
 
 def soft_cap(x: np.ndarray, cap: float) -> np.ndarray:
-    """Squeeze x, of any shape, smoothly into (-cap, cap)."""
+    """Soft capping: squeeze x, of any shape, smoothly into (-cap, cap)."""
     return np.tanh(x / np.float32(cap)) * np.float32(cap)

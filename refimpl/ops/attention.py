@@ -1,4 +1,4 @@
-"""Masked attention over a block table."""
+"""Paged attention: causal attention over keys and values that are found through a block table."""
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def attend(
     scale: float,
     window: int | None = None,
 ) -> np.ndarray:
-    """Queries [T, H, D] at consecutive positions [T] read the table's chunks -> [T, H, D].
+    """Attention of queries [T, H, D], at consecutive positions [T], over the table's chunks -> [T, H, D].
 
     Keys are lined up in the table's order before any arithmetic, so the result has the same bits wherever
     the chunks lie. Each query must see at least one key; in a model it sees its own.
@@ -53,7 +53,7 @@ def masked_attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarr
     tokens, _, size = q.shape
     length, kv_heads, _ = k.shape
 
-    # The query heads that share a KV head become the rows of one matrix: [G, H / G * T, D].
+    # Grouped-query attention (GQA): the heads that share a KV head become the rows of one matrix: [G, H / G * T, D].
     grouped = (q * np.float32(scale)).swapaxes(0, 1).reshape(kv_heads, -1, size)
     scores = grouped @ k.transpose(1, 2, 0)
     if not mask.all():

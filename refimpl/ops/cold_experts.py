@@ -1,4 +1,4 @@
-"""For a mixture that does not fit its GPU: counting which experts are used, and fetching those that a batch chose."""
+"""Expert offloading, for an MoE model that does not fit its GPU: counting experts' uses, and fetching the chosen."""
 
 import numpy as np
 
@@ -11,10 +11,10 @@ def count_uses(chosen: np.ndarray, uses: np.ndarray) -> None:
 def fetch_experts(
     chosen: np.ndarray, homes: np.ndarray, hot: np.ndarray, cold: np.ndarray, parts: tuple[np.ndarray, ...]
 ) -> None:
-    """Copy each expert in chosen [T, K] to its own row of the parts, each uint8 [X, bytes]. Other rows are left alone.
+    """Copy the experts in chosen [T, K] into the workspace `parts`, each uint8 [X, bytes]. Other rows are left alone.
 
-    An expert is a row of bytes in `hot` or in `cold`, as long as the parts' rows together. homes [X] says which row,
-    counting the hot ones first.
+    An expert is one row of bytes, in `hot` (on the device) or `cold` (on the host), and is split across the parts.
+    homes [X] is each expert's row, with the hot rows numbered first.
     """
     for expert in np.unique(chosen):
         row = hot[homes[expert]] if homes[expert] < len(hot) else cold[homes[expert] - len(hot)]

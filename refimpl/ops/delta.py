@@ -1,7 +1,7 @@
-"""Gated DeltaNet: a short convolution and a recurrent memory, in place of a growing KV cache.
+"""Gated DeltaNet, a linear attention: a short convolution and a recurrent state, in place of a growing KV cache.
 
-Both ops read one state and write another. The caller decides whether the new state is kept, which is what
-makes a batch possible to take back.
+Both ops read one state and write another. The caller decides whether to keep the new one,
+so a batch can be rolled back.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ from refimpl.ops.activations import sigmoid, silu, softplus
 
 
 def causal_conv(x: np.ndarray, weight: np.ndarray, history: np.ndarray, new_history: np.ndarray) -> np.ndarray:
-    """SiLU of a per-channel convolution over time, whose last weight is on the current token.
+    """A causal depthwise convolution over time, and then SiLU. The last weight multiplies the current token.
 
     x [T, F], float32 weight [F, conv_size], history [conv_size - 1, F] -> [T, F]. The last inputs go to `new_history`.
     """
@@ -33,10 +33,10 @@ def delta_rule(
     state: np.ndarray,
     new_state: np.ndarray,
 ) -> np.ndarray:
-    """Each head's memory fades, is corrected so that it maps k nearer to v, and is then read with q.
+    """The gated delta rule: each head's memory decays, is corrected to map k nearer to v, and is then read with q.
 
     q and k [T, G, Dk], v [T, H, Dv], a and b [T, H], a_log and dt_bias [H], state [H, Dk, Dv] -> [T, H, Dv].
-    `a` sets the fading and `b` the size of the correction. The memory after the last token goes to `new_state`.
+    `a` sets the decay and `b` the correction's strength (beta). The final memory goes to `new_state`.
     """
     group = v.shape[1] // k.shape[1]
     q = np.repeat(_unit(q) * np.float32(q.shape[-1] ** -0.5), group, axis=1)

@@ -1,4 +1,4 @@
-"""Mixture of experts: choosing a few MLPs for each token, and running them."""
+"""Mixture of experts (MoE): choosing a few MLPs for each token, and running them."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol, TypeAlias
@@ -20,9 +20,9 @@ def route(
     bias: np.ndarray | None = None,
     expert_scales: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Router logits [T, X] -> the chosen experts, int32 [T, K], and their shares [T, K].
+    """The MoE router's top-k: logits [T, X] -> the chosen experts, int32 [T, K], and their weights ("shares") [T, K].
 
-    The best come first, the lower number on a tie. `bias` [X] sways the choice but not the shares.
+    The best come first, the lower number on a tie. The load-balancing `bias` [X] affects the choice, not the shares.
     Shares add up to 1 before `expert_scales` [X] multiplies them.
     """
     if scoring == "softmax":
@@ -49,7 +49,7 @@ def mix_experts(
     """The chosen experts' gated MLPs, weighted and added. x [T, E], chosen and shares [T, K] -> [T, E].
 
     gate_proj and up_proj are [X][F, E] and down_proj is [X][E, F]. Only the chosen experts' weights are read.
-    What a token gets, to the last bit, does not depend on which experts the other tokens chose.
+    No bit of a token's output depends on which experts the other tokens chose.
     """
     out = np.zeros(x.shape, np.float32)
     for expert in np.unique(chosen):
@@ -71,7 +71,7 @@ class Stacks(NamedTuple):
 
 
 class ExpertStore(Protocol):
-    """Where one layer's experts are kept: in `Stacks`, unless some are cold (`models/host_experts.py`)."""
+    """Where one layer's experts are kept: in `Stacks`, unless some are offloaded (`models/host_experts.py`)."""
 
     def fetch(self, chosen: Array) -> Stacks:
-        """Stacks that hold at least the chosen experts [T, K], until the next layer's are fetched."""
+        """Stacks that hold at least the chosen experts [T, K]. They are valid until the next layer's `fetch`."""

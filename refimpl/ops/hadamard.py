@@ -15,9 +15,9 @@ def _matrix(size: int) -> np.ndarray:
 
 
 def hadamard(x: np.ndarray) -> np.ndarray:
-    """[..., D] -> [..., D]. Spreads an outlier over its head, keeps dot products, and is its own inverse.
+    """Transform each head [..., D] -> [..., D]. It spreads outliers, keeps dot products, and is its own inverse.
 
-    A head whose size is no power of two is cut into pieces of the largest power of two that divides it.
+    If D is no power of two, the head is transformed in equal spans: the largest power of two that divides D.
     """
-    piece = x.shape[-1] & -x.shape[-1]
-    return (x.reshape(-1, piece) @ _matrix(piece)).reshape(x.shape)
+    span = x.shape[-1] & -x.shape[-1]
+    return (x.reshape(-1, span) @ _matrix(span)).reshape(x.shape)

@@ -8,8 +8,8 @@ from refimpl.ops.activations import gate
 from refimpl.ops.formats.weights import Matrix, widened
 from refimpl.ops.types import Activation
 
-SLICE = 1 << 20  # elements: a few MiB, which stay in the processor's cache while they are used
-FEW_TOKENS = 5  # BLAS first rearranges the weights for a matrix product, and that costs more than so many tokens
+SLICE = 1 << 20  # weights widened at a time: a few MiB, which stay in the processor's cache while they are used
+FEW_TOKENS = 5  # up to here, matrix-vector products beat a matrix product, for which BLAS first repacks the weights
 
 
 def linear(x: np.ndarray, weight: Matrix) -> np.ndarray:
@@ -28,7 +28,7 @@ def token_by_token(x: np.ndarray, weight: Matrix) -> np.ndarray:
 
 
 def _slices(weight: Matrix) -> Iterator[np.ndarray]:
-    """In float32, a few rows at a time, so a memory-mapped model never needs its float32 size in memory."""
+    """The weight in float32, a few rows at a time, so that a memory-mapped model is never widened whole."""
     step = max(1, SLICE // weight.shape[1])
     for row in range(0, len(weight), step):
         yield widened(weight[row : row + step])
@@ -42,10 +42,10 @@ def linears(x: np.ndarray, *weights: Matrix) -> tuple[np.ndarray, ...]:
 def gated_mlp(
     x: np.ndarray, gate_proj: Matrix, up_proj: Matrix, down_proj: Matrix, activation: Activation
 ) -> np.ndarray:
-    """x [T, E], gate_proj and up_proj [F, E], down_proj [E, F] -> [T, E]."""
+    """The MLP: SwiGLU, or GeGLU with "gelu". x [T, E], gate_proj and up_proj [F, E], down_proj [E, F] -> [T, E]."""
     return linear(gate(linear(x, up_proj), linear(x, gate_proj), activation), down_proj)
 
 
 def embed(table: Matrix, ids: np.ndarray) -> np.ndarray:
-    """table [V, E], ids [T] -> float32 [T, E]. Only the rows asked for are read."""
+    """Embedding look-up: table [V, E], ids [T] -> float32 [T, E]. Only the rows asked for are read."""
     return widened(table[ids])

@@ -1,4 +1,4 @@
-"""Attention over keys that arrive a piece at a time, as in exact mode. This is FlashAttention's online softmax."""
+"""FlashAttention's online softmax: attention over keys that arrive in parts, as exact mode streams them."""
 
 import numpy as np
 
@@ -9,12 +9,12 @@ from refimpl.ops.types import Attended, BlockTable, Rows
 def attend_more(
     so_far: Attended, q: np.ndarray, keys: Rows, values: Rows, table: BlockTable, positions: np.ndarray, scale: float
 ) -> None:
-    """Take the table's chunks into `so_far`, in place. The other arguments are `attend`'s."""
+    """Attend to the table's chunks, and join the result onto `so_far`, in place. The other arguments are `attend`'s."""
     join(so_far, attend_alone(q, *lined_up(keys, values, table, positions), scale))
 
 
 def join(so_far: Attended, part: Attended) -> None:
-    """Each side is weighted by its share of the softmax's denominator, so the parts can come in any order."""
+    """Merge `part` into `so_far`. Each is weighted by its share of the softmax's denominator, so any order will do."""
     log_mass = np.logaddexp(so_far.log_mass, part.log_mass)
     old_share, new_share = (np.exp(side.log_mass - log_mass)[..., None] for side in (so_far, part))
     so_far.mixed[:] = old_share * so_far.mixed + new_share * part.mixed
@@ -22,7 +22,7 @@ def join(so_far: Attended, part: Attended) -> None:
 
 
 def attend_alone(q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray, scale: float) -> Attended:
-    """`masked_attention`, with its shapes, but keeping the denominator."""
+    """Attention over one part of the keys: `masked_attention`, with its shapes, plus the softmax's denominator."""
     tokens, heads, size = q.shape
     grouped = (q * np.float32(scale)).swapaxes(0, 1).reshape(k.shape[1], -1, size)  # [G, H / G * T, D]
     scores = grouped @ k.transpose(1, 2, 0)

@@ -1,13 +1,13 @@
-"""Rotary position embedding."""
+"""Rotary position embedding (RoPE)."""
 
 import numpy as np
 
 
 def rope(x: np.ndarray, positions: np.ndarray, frequencies: np.ndarray, gain: float = 1.0) -> np.ndarray:
-    """Turn each pair (i, i + P) of a head by position * frequency, and multiply it by `gain`.
+    """Rotate each pair of dimensions (i, i + P) by position * frequency, and scale it by YaRN's `gain`.
 
     x [T, H, D], positions [T], float32 frequencies [P] -> [T, H, D]. Dimensions from 2P on pass through.
-    Turns add up, so a negative position undoes one.
+    Rotations add up, so a negative position undoes RoPE.
     """
     pairs = len(frequencies)
     angles = positions.astype(np.float32)[:, None, None] * frequencies  # rounded to float32, as in training

@@ -1,4 +1,4 @@
-"""Going to the basis in which a KV format stores its rows, and back. Each format names its rotations."""
+"""The rotations that quantised KV formats apply to spread outliers. Each `KVFormat` names its own."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from refimpl.support.errors import KVFlashError
 
 
 def rotate(x: np.ndarray, rotation: Rotation, inverse: bool = False) -> np.ndarray:
-    """[..., D] -> [..., D]. With no rotation, x itself."""
+    """Rotate into a format's stored basis, or back if `inverse`. [..., D] -> [..., D]. None returns x itself."""
     match rotation:
         case None:
             return x

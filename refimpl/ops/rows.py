@@ -16,8 +16,8 @@ def check_slots(rows: Rows, slots: np.ndarray) -> None:
 def set_rows(rows: Rows, x: np.ndarray, slots: np.ndarray, *, trusted: bool = False) -> None:
     """Store x [T, G, D] at slots [T], in the format of `rows`.
 
-    `trusted` is for slots that come from a page table. It spares a GPU the wait for reading them; here they are
-    checked all the same.
+    `trusted` says that the slots come from a page table. A GPU then skips the range check, which would stall it;
+    the CPU always checks.
     """
     check_slots(rows, slots)
     block, row = np.divmod(slots, rows.codes.shape[2])

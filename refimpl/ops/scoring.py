@@ -18,7 +18,7 @@ def key_means(keys: Rows) -> np.ndarray:
 
 
 def qk_scores(query: np.ndarray, summaries: np.ndarray) -> np.ndarray:
-    """The mean over layers of the best cosine between a query head and its KV head's summary.
+    """Each chunk's `qk` score: the best cosine between a query head and its KV head's mean key, averaged over layers.
 
     query [L, H, D], summaries [N, L, G, D] -> [N]. A vector of zeros has a cosine of 0.
     """
@@ -36,12 +36,12 @@ def scan_chunks(q: np.ndarray, keys: Rows, starts: np.ndarray, frequencies: np.n
     """How strongly each query would attend to each chunk, were that chunk at the start of the text.
 
     q [W, H, D], the keys of N whole chunks, their first positions [N], RoPE's frequencies [P] -> [N, W, H]:
-    the log of the sum of exp(scale * q k) over a chunk's keys, each turned back by the chunk's start.
+    the log of the sum of exp(scale * q k) over a chunk's keys, with RoPE rotated back by the chunk's start.
     """
     stored, (chunks, kv_heads, chunk, _), (recent, heads, size) = FORMATS[keys.format], keys.codes.shape, q.shape
     grouped = (q * np.float32(scale)).swapaxes(0, 1).reshape(kv_heads, -1, size)  # [G, H / G * W, D]
     grouped = np.ascontiguousarray(grouped.swapaxes(1, 2))
-    # The format's rotation and RoPE are both linear. What they make of the identity is one matrix that does both.
+    # The format's rotation and RoPE are both linear, so applying them to the identity gives one matrix for both.
     untransform = rotate(np.eye(size, dtype=np.float32), stored.key_rotation, inverse=True)
 
     log_mass = np.empty((chunks, heads, recent), np.float32)
@@ -60,7 +60,7 @@ def scan_totals(log_mass: np.ndarray, log_totals: np.ndarray) -> np.ndarray:
 
 
 def scan_votes(log_mass: np.ndarray, log_totals: np.ndarray, power: float) -> np.ndarray:
-    """The mean over query heads of (a chunk's share of the total) ** power. [N, W, H], [W, H] -> [N].
+    """Each chunk's vote: the mean over query heads of (its share of the total) ** power. [N, W, H], [W, H] -> [N].
 
     All are logs, as such powers are too small for float32.
     """
@@ -69,7 +69,7 @@ def scan_votes(log_mass: np.ndarray, log_totals: np.ndarray, power: float) -> np
 
 
 def _log_sum_exp(x: np.ndarray, axis: int) -> np.ndarray:
-    """It overwrites x."""
+    """log(sum(exp(x))) along an axis, without overflow. It overwrites x."""
     top = x.max(axis=axis, keepdims=True)
     x -= top
     return top.squeeze(axis) + np.log(np.exp(x, out=x).sum(axis=axis))

@@ -1,7 +1,7 @@
-"""The ops that look back in time, for a batch that is a tree of guesses: each node's past is its own path.
+"""Tree attention and tree DeltaNet, to verify a tree of guesses in one pass. Each node sees only its ancestors.
 
-`paths` is int32 [T, T]: row i lists the nodes from the root down to node i, then -1s. Nothing is written,
-because nobody knows yet which path will be kept.
+`paths` is int32 [T, T]: row i lists the nodes from the root down to node i, then -1s. The cache is not written,
+as the accepted path is known only afterwards.
 """
 
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ def tree_attend(
     window: int | None = None,
     so_far: Attended | None = None,
 ) -> np.ndarray:
-    """Each node reads the table's rows from before the root, and the nodes on its path. q [T, H, D] -> [T, H, D].
+    """Each node attends to the text before the root, and to the nodes on its own path. q [T, H, D] -> [T, H, D].
 
     Node i is at positions[i], the root's plus its depth. Its key and value are row i of one scratch block.
     In exact mode, `so_far` is the attention to the absent chunks, and the answer is joined onto it.
@@ -78,7 +78,7 @@ def tree_delta_rule(
 
 
 def _branching(state: np.ndarray, paths: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-    """For each node in turn: its row, the state that its parent left, and a place for the state that it leaves."""
+    """For each node in turn: its row of the batch, its parent's recurrent state, and a buffer for its own."""
     states = np.empty((len(paths), *state.shape), np.float32)
     for node, path in enumerate(paths):
         ancestors = path[path >= 0][:-1]

@@ -19,13 +19,13 @@ class Rows(NamedTuple):
 
 
 class BlockTable(NamedTuple):
-    """The chunks to attend to, in logical order, and where each one is.
+    """The page table as attention reads it: the chunks to attend to, in text order, and the block of each.
 
     A table may be longer than its list of chunks, so that a CUDA graph can keep one buffer:
     the unused entries come last and hold -1.
 
     In a batch that is wider than a chunk, a chunk can be evicted between two queries. `until` then hides it from
-    the later ones. Only `attend` reads it, as a tree never leaves its chunk.
+    the later ones. `tree_attend` ignores it, as a tree of guesses never crosses into a new chunk.
     """
 
     blocks: Array  # int32 [N], the block that holds each chunk
@@ -40,7 +40,7 @@ class Defaults(NamedTuple):
     batch_positions: int
 
     def batch(self, chunk: int) -> int:
-        """In chunks."""
+        """The default batch size, in chunks of this size."""
         return max(self.batch_positions // chunk, 1)
 
 
@@ -49,7 +49,7 @@ GPU_DEFAULTS = Defaults("f16", batch_positions=1024)  # with fewer, the tensor c
 
 
 class Attended(NamedTuple):
-    """Attention over some of the keys, with what it takes to join it to attention over the others."""
+    """The state of an online softmax: attention over some of the keys, ready to be joined with the rest."""
 
-    mixed: Array  # [T, H, D]: the answer, if there were no other keys
-    log_mass: Array  # [T, H]: the log of the softmax's denominator; minus infinity before any key
+    mixed: Array  # [T, H, D]: attention's output over these keys alone
+    log_mass: Array  # [T, H]: the log of the softmax's denominator (log-sum-exp); -inf before any key

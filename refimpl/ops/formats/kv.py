@@ -62,7 +62,7 @@ def _q4_0_levels(codes: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class KVFormat:
-    """Rows may be stored rotated, and `decode` leaves them so. `ops.rotate` goes to that basis and back."""
+    """One storage format for keys and values. Rows may be stored rotated: `decode` leaves that to `ops.rotate`."""
 
     name: str
     code_dtype: type[np.generic]
@@ -80,7 +80,7 @@ class KVFormat:
 
     @property
     def rotation_before_encoding(self) -> Rotation:
-        """What is left for whoever stores keys to do. Values never need any."""
+        """The rotation that the caller must apply to keys before `encode`. Values never need one."""
         return None if self.rotates_itself else self.key_rotation
 
     def code_bytes(self, elements: int) -> int:
@@ -116,7 +116,7 @@ class KVFormat:
         x = self.levels(codes)
         if not self.quantised:
             return x
-        with np.errstate(invalid="ignore"):  # a slot that nobody will look at may hold any bytes
+        with np.errstate(invalid="ignore"):  # a masked slot may hold any bytes
             return (_groups(x) * scales.astype(np.float32)[..., None]).reshape(x.shape)
 
 

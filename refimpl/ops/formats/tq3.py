@@ -32,12 +32,12 @@ SIGNS = _signs("9ac05627929a1f42dddc6325950a4f92"), _signs("097735683bf146fc5eac
 def randomised_hadamard(x: np.ndarray, inverse: bool = False) -> np.ndarray:
     """The Hadamard transform of each group, between the two patterns of signs. [..., D] -> [..., D].
 
-    Alone, the transform would gather a constant group into one element. It is done in rounds of sums and differences,
-    and not as a matrix product, to give the same bits on every device.
+    Without the signs, a constant group would end up in one element. The transform runs as butterflies (rounds of
+    sums and differences), not as a matrix product, to give the same bits on every device.
     """
     before, after = SIGNS[::-1] if inverse else SIGNS
     groups = x.reshape(-1, GROUP) * before
-    for _ in range(ROUNDS):  # each round's order makes the next round's partners neighbours
+    for _ in range(ROUNDS):  # this ordering puts the next round's pairs side by side
         even, odd = groups[:, 0::2], groups[:, 1::2]
         groups = np.concatenate([even + odd, even - odd], axis=1)
     return (groups * np.float32(GROUP**-0.5) * after).reshape(x.shape)
@@ -62,12 +62,12 @@ def levels(codes: np.ndarray) -> np.ndarray:
 
 
 def _lengths(groups: np.ndarray) -> np.ndarray:
-    """[..., 128] -> [...]. `cumsum` adds in order, as the kernel does, and `sum` would not."""
+    """Each group's L2 norm: [..., 128] -> [...]. `cumsum` adds in order, as the kernel does, and `sum` would not."""
     return np.sqrt(np.cumsum(groups * groups, axis=-1)[..., -1])
 
 
 def _pack(fields: np.ndarray, bits: int) -> np.ndarray:
-    """uint8 [..., D] of so many bits each -> their plane, uint8 [..., D * bits / 8]."""
+    """Pack uint8 [..., D], of `bits` bits each, into a bit plane: uint8 [..., D * bits / 8]."""
     *rows, size = fields.shape
     eights = fields.reshape(*rows, size * bits // 32, 4 // bits, 8)
     nibbles = np.bitwise_or.reduce(eights << np.arange(0, 4, bits, dtype=np.uint8)[:, None], axis=-2)

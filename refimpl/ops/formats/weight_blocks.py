@@ -1,10 +1,10 @@
 """ggml's quantised weight formats, as GGUF files hold them. This is their definition; the kernels are twins.
 
-A row of weights is cut into *blocks* of 32 or 256. Each weight is a small integer *code*, times a scale, and in some
-formats plus an offset. Blocks of 256 (the K-quants) quantise the scales too: each group of 16 or 32 weights has a
-small integer scale, which the block's float16 `d` multiplies. In the IQ formats, a code is looked up in a table.
+A row is cut into *weight blocks* of 32 or 256, which have nothing to do with the pool's blocks. Each weight is a small
+integer *code* times a scale, in some formats plus an offset. The K-quants (256) quantise the scales too: each group of
+16 or 32 has an integer scale, times the weight block's float16 `d`. In the IQ formats, a code indexes a codebook.
 
-Fields have ggml's names. Each function takes blocks [N] and returns their float32 weights [N, groups, group].
+Fields have ggml's names. Each decoder takes weight blocks [N] and returns float32 weights [N, groups, group].
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class WeightFormat:
     name: str
     ggml_type: int  # its number in a GGUF file
     block_weights: int
-    layout: np.dtype  # a block's fields
+    layout: np.dtype  # a weight block's fields
     decode: Decode
 
     @property
@@ -48,7 +48,7 @@ WEIGHT_FORMATS: dict[str, WeightFormat] = {}
 
 
 def _format(ggml_type: int, weights: int, **fields: str | int) -> Callable[[Decode], Decode]:
-    """Enter a function in WEIGHT_FORMATS, under its own name. A field is a float16, or so many bytes."""
+    """A decorator that registers a decoder in WEIGHT_FORMATS by its name. A field is HALF, or a number of bytes."""
     layout = np.dtype([(name, HALF, (1,)) if size == HALF else (name, "u1", (size,)) for name, size in fields.items()])
 
     def enter(decode: Decode) -> Decode:
@@ -59,10 +59,10 @@ def _format(ggml_type: int, weights: int, **fields: str | int) -> Callable[[Deco
 
 
 def unpack(packed: np.ndarray, bits: int, stripe: int) -> np.ndarray:
-    """uint8 [N, bytes] -> int8 [N, bytes * 8 / bits].
+    """Unpack numbers of `bits` bits each: uint8 [N, bytes] -> int8 [N, bytes * 8 / bits].
 
-    The first `stripe` numbers are the lowest bits of `stripe` bytes, the next ones the bits above them, and so on until
-    those bytes are used up. So one shift and one mask of a vector register give numbers that are neighbours.
+    ggml packs in stripes: the lowest bits of `stripe` bytes hold the first `stripe` numbers, the bits above them the
+    next, and so on. So one shift and one mask of a SIMD register give consecutive numbers.
     """
     count, size = packed.shape
     stripes = packed.reshape(count, size // stripe, 1, stripe)
@@ -76,7 +76,7 @@ def _scaled(codes: np.ndarray, d: np.ndarray, scales: np.ndarray | None = None) 
     return steps[:, :, None] * codes.reshape(*steps.shape, codes.shape[1] // steps.shape[1])
 
 
-# Blocks of 32.
+# Weight blocks of 32.
 
 
 @_format(2, 32, d=HALF, qs=16)
@@ -114,7 +114,7 @@ def _less_minimums(weights: np.ndarray, dmin: np.ndarray, minimums: np.ndarray) 
 
 
 def _scales_and_minimums(packed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """12 bytes -> 8 of each, of 6 bits. The last four borrow their top two bits from the bytes of the first four."""
+    """12 bytes -> 8 scales and 8 minimums of 6 bits. The last four keep their top 2 bits in the first four's bytes."""
     scales, minimums, nibbles = np.split(packed, 3, axis=1)
     return (
         np.hstack([scales & 63, nibbles & 15 | scales >> 6 << 4]),
@@ -170,7 +170,7 @@ def iq4_xs(block: np.ndarray) -> np.ndarray:
 
 @_format(18, 256, d=HALF, qs=64, scales_and_signs=32)
 def iq3_xxs(block: np.ndarray) -> np.ndarray:
-    """Each 32 weights have 32 bits: 7 signs for each 8, of which an even number are negative, and then a scale."""
+    """Each 32 weights share a word: 7 sign bits for each 8 weights (the eighth is their parity), then a 4-bit scale."""
     bits = unpack(block["scales_and_signs"], 1, 1).reshape(-1, 8, 32)
     seven = bits[:, :, :28].reshape(-1, 32, 7)
     negative = np.dstack([seven, np.bitwise_xor.reduce(seven, axis=2)]).reshape(-1, 256)

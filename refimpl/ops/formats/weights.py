@@ -29,7 +29,7 @@ def stored_shape(format: str, shape: tuple[int, ...]) -> tuple[int, ...]:
 class QuantisedMatrix:
     """A matrix of weights, or a stack of them, in one of ggml's formats. The ops take it in place of an array.
 
-    Blocks run along a row, so rows and experts can be indexed and sliced, and columns cannot.
+    Weight blocks run along a row, so rows and experts can be indexed and sliced, and columns cannot.
     """
 
     format: str  # such as "q4_k"
@@ -76,17 +76,17 @@ Matrix: TypeAlias = np.ndarray | QuantisedMatrix
 
 
 def widened(weights: Matrix) -> np.ndarray:
-    """In float32, which is exact for every type."""
+    """The weights in float32, which holds every stored type without loss."""
     return weights.dequantise() if isinstance(weights, QuantisedMatrix) else weights.astype(np.float32, copy=False)
 
 
 def random_matrix(format: str, shape: tuple[int, ...], deviation: float, seed: int) -> QuantisedMatrix:
-    """Random codes, under scales that spread the weights around 0 by about `deviation`."""
+    """A quantised matrix of random codes, with a mean of 0 and a standard deviation of about `deviation`."""
     stored, size = weight_format(format), stored_shape(format, shape)
     scales = {field: deviation * value for field, value in _unit_scales(format).items()}
     blocks = _random_blocks(stored, math.prod(shape) // stored.block_weights, scales, seed)
     signs = np.random.default_rng([seed, 1]).choice(np.array([-1, 1], np.float16), (len(blocks), 1))
-    for field in scales:  # what is left of a mean then cancels between blocks
+    for field in scales:  # random signs make any remaining mean cancel between weight blocks
         blocks[field] *= signs
     return QuantisedMatrix(format, blocks.view(np.uint8).reshape(size), tuple(shape))
 
@@ -100,7 +100,7 @@ def _random_blocks(stored: WeightFormat, count: int, scales: dict[str, float], s
 
 @cache
 def _unit_scales(format: str) -> dict[str, float]:
-    """The float16 fields that give random codes a root mean square of 1. An offset, if there is one, centres them."""
+    """Values for a weight block's scale and any offset that give random codes a mean of 0 and an RMS of 1."""
     stored = WEIGHT_FORMATS[format]
 
     def sample(**scales: float) -> np.ndarray:
