@@ -1,1 +1,1 @@
-"""The checkpoint reader, and one file per model family. Start at `llama.py`."""
+"""One file per model family, and the loader. Start at `llama.py`."""

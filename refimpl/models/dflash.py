@@ -1,7 +1,7 @@
-"""The DFlash drafter: a few Qwen3 layers that fill in a block of masks while attending to the target's features.
+"""The DFlash draft model: a few Qwen3 layers that guess a *DFlash block* (the root, then mask tokens) in one pass.
 
-It has no embedding and no output head, and borrows the target's. Where its config.json and its tensors disagree,
-the tensors decide, as converters have been known to stamp one model's numbers on another.
+They attend to the target's hidden states ("features"), and borrow its embedding and output head. Where config.json
+and the tensors disagree, the tensors decide, as converters have been known to copy another model's numbers.
 """
 
 import itertools
@@ -33,37 +33,37 @@ class Layer:
         widened = self.attention.k_proj.weight.dtype == np.float32
         self.kv = "f32" if widened else self.device.defaults.kv  # a GPU's tensor cores need f16
 
-        # `attend` is causal. To let a row see the whole block, it is masked as if it stood that much later.
+        # `attend` is causal. To let a query see the whole DFlash block, mask it as if it stood this much later.
         self.foresight = 0 if config.flag("is_causal", default=sliding) else block_size - 1
         self.window = config.count("sliding_window", least=self.foresight + 1) + self.foresight if sliding else None
 
-    def __call__(self, block: Array, context: Array, positions: Array) -> Array:
-        """block [T, E], context [S, E], the positions of both [S + T] -> [T, E]."""
+    def __call__(self, h: Array, context: Array, positions: Array) -> Array:
+        """The DFlash block h [T, E], the projected features [S, E], the positions of both [S + T] -> [T, E]."""
         attention, seen = self.attention, len(context)
-        rows = self.device.zeros((len(positions), block.shape[1]), np.float32)
-        rows[:seen], rows[seen:] = context, self.attention_norm(block)  # the context is never normed again
+        rows = self.device.zeros((len(positions), h.shape[1]), np.float32)
+        rows[:seen], rows[seen:] = context, self.attention_norm(h)  # the context was normed once, for all layers
         size = attention.heads.size
-        q = attention.q_norm(attention.q_proj(rows[seen:]).reshape(len(block), -1, size))
+        q = attention.q_norm(attention.q_proj(rows[seen:]).reshape(len(h), -1, size))
         k = attention.k_norm(attention.k_proj(rows).reshape(len(rows), -1, size))
         v = attention.v_proj(rows).reshape(len(rows), -1, size)
         q, k = attention.rope(q, positions[seen:]), attention.rope(k, positions)
 
         table = BlockTable(blocks=positions - positions[:1], starts=positions)
-        keys, values = self._one_row_a_block(k), self._one_row_a_block(v)
+        keys, values = self._as_rows(k), self._as_rows(v)
         masked_as = positions[seen:] + self.foresight
         mixed = self.ops.attend(q, keys, values, table, masked_as, attention.heads.scale, self.window)
-        block = block + attention.o_proj(mixed.reshape(len(block), -1))
-        return block + self.mlp(self.mlp_norm(block))
+        h = h + attention.o_proj(mixed.reshape(len(h), -1))
+        return h + self.mlp(self.mlp_norm(h))
 
-    def _one_row_a_block(self, x: Array) -> Rows:
-        """[S, G, D] as stored rows, with no unwritten slot for a mask to miss."""
+    def _as_rows(self, x: Array) -> Rows:
+        """[S, G, D] in the pool's layout. Each row is a block of its own, so no slot is left unwritten."""
         codes = x.astype(FORMATS[self.kv].code_dtype, order="C")[:, :, None]
         return Rows(self.kv, codes, self.device.zeros((*x.shape[:2], 1, 0), np.float16))
 
 
 class DFlashDraft:
     def __init__(self, config: Config, weights: Weights, target: Model) -> None:
-        """`config` has been through `reconcile`."""
+        """`config` must come from `reconcile`."""
         self.target, self.device, self.ops = target, weights.device, weights.ops
         self.target_layers: tuple[int, ...] = tuple(config.require("target_layer_ids"))
         self.block_size = config.count("block_size", 16, least=2, most=256)
@@ -82,17 +82,17 @@ class DFlashDraft:
         self.norm = RMSNorm(weights.under("norm"), config.width, config.eps)
 
     def forward(self, features: Array, root: int, position: int) -> Array:
-        """The target's features [S, layers * E] just before `position`, and the token there -> the block [T, E].
+        """The target's features [S, layers * E] just before `position`, and the root there -> hidden states [T, E].
 
         Row i predicts the token at position + i, with no shift by one.
         """
         ids = np.array([root] + [self.mask_id] * (self.block_size - 1), np.int32)
         positions = self.device.upload(np.arange(position - len(features), position + len(ids), dtype=np.int32))
         context = self.context_norm(self.fc(features))
-        block = self.target.embed(self.device.upload(ids)) * self.input_scale
+        h = self.target.embed(self.device.upload(ids)) * self.input_scale
         for layer in self.layers:
-            block = layer(block, context, positions)
-        return self.norm(block)
+            h = layer(h, context, positions)
+        return self.norm(h)
 
     def logits(self, hidden: Array) -> Array:
         """[T, E] -> [T, V], through the target's head but neither its final norm nor its soft cap."""
@@ -101,7 +101,7 @@ class DFlashDraft:
 
 
 def is_dflash(source: FilePath) -> bool:
-    """Its model_type is qwen3 whatever the target's, so only its architecture tells."""
+    """Whether this is a DFlash draft model. Its model_type is always qwen3, so only `architectures` tells."""
     return "DFlash" in str(open_checkpoint(source, config_only=True).config.get("architectures"))
 
 
@@ -121,7 +121,7 @@ def load_dflash(source: FilePath, target: Model) -> DFlashDraft:
 
 
 def reconcile(config: Config, tensors: Tensors, target: Model) -> Config:
-    """One flat config that agrees with the tensors, or the reason why this draft does not fit the target."""
+    """The draft model's config, flattened and corrected by its tensors. Raises if it does not fit the target."""
     config |= config.section("dflash_config").values
     width, inputs = tensors.matrix_shape("fc.weight")
     vocab_size = config.count("vocab_size", target.vocab_size)
@@ -132,7 +132,7 @@ def reconcile(config: Config, tensors: Tensors, target: Model) -> Config:
         raise KVFlashError(
             f"the draft's fc.weight reads {inputs:,} values, which is no multiple of its width {width:,}"
         )
-    config.section("rope_parameters").number("rope_theta", config.get("rope_theta"))  # no default could be right
+    config.section("rope_parameters").number("rope_theta", config.get("rope_theta"))  # must be given
 
     measured = {
         "hidden_size": width,

@@ -1,7 +1,7 @@
-"""Which of a mixture's experts stay on a GPU ("hot"), and which on the host ("cold"), for `plan` and the loader.
+"""Expert offloading: which of an MoE model's experts stay on the GPU ("hot"), and which on the host ("cold").
 
-Every byte reserved for KV is a byte that holds no expert. A pool reserves less than the whole context does, so it
-keeps experts hot.
+The KV cache and the experts compete for the GPU's memory. A pool takes less than a full cache, so it leaves more
+experts hot. Both `kvflash plan` and the loader decide by this file.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from refimpl.support.errors import KVFlashError
 from refimpl.support.memory import format_bytes
 
 MIB = 1 << 20
-MARGIN = (200 + 512) * MIB  # what a GPU takes once it has started to run, and some more for safety
+MARGIN = (200 + 512) * MIB  # the CUDA runtime's own use once kernels run, plus a safety margin
 RESERVE = 1024 * MIB  # for caches and work, unless the caller knows better
 
 
@@ -58,12 +58,12 @@ class MixtureOnGpu:
 
     @property
     def least_bytes(self) -> int:
-        """What the weights take with as many experts cold as can be: one token's stay, beside the workspace."""
+        """The least that the weights can take on the GPU: the core, the workspace, and `top_k` hot experts a layer."""
         whole = [layer.number * layer.size for layer in self.layers]
         return self.core + min(max(whole) + sum(layer.top_k * layer.size for layer in self.layers), sum(whole))
 
     def place(self, reserve: int, uses: np.ndarray | None = None) -> Placement:
-        """Leave `reserve` bytes for caches and work. `uses` [layers, X] is a profile; without one, all are alike."""
+        """Choose the hot experts, leaving `reserve` bytes for caches and work. `uses` [layers, X] ranks them."""
         whole = [layer.number * layer.size for layer in self.layers]
         room = self.gpu - self.core - MARGIN - reserve
         if room >= sum(whole):
@@ -89,7 +89,7 @@ class MixtureOnGpu:
 
 
 def _busiest(layers: Sequence[ExpertLayer], budget: int, uses: np.ndarray | None) -> list[np.ndarray]:
-    """Each layer gets its `top_k` busiest. Then go those with the most uses for their bytes, while they fit.
+    """Which experts are hot: each layer's `top_k` busiest, and then those with the most uses per byte, while they fit.
 
     On a tie the earlier layer wins, so that with no profile whole layers are hot, and have nothing to fetch.
     """

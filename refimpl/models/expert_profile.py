@@ -19,7 +19,7 @@ MOST_USES = 2**62  # leaves int64 room to go on counting
 
 
 class Counting(NamedTuple):
-    """A layer's store of experts that counts what it is asked for. The counts stay on the device."""
+    """Wraps a layer's `ExpertStore`, and counts how often each expert is chosen. The counts stay on the device."""
 
     store: ExpertStore
     device: Device
@@ -31,7 +31,7 @@ class Counting(NamedTuple):
 
 
 class ExpertProfile:
-    """Counts of uses. A model that is loaded with one is placed by it, and adds its own choices to it."""
+    """Use counts for every expert. `load_model` keeps the busiest on the GPU, and the model then adds to the counts."""
 
     def __init__(self) -> None:
         self._earlier = np.zeros((0, 0), np.int64)
@@ -70,7 +70,7 @@ class ExpertProfile:
         return profile
 
     def uses_in(self, layers: Sequence[ExpertShape]) -> np.ndarray:
-        """`uses`, once it is known to suit a model with these layers. A new profile takes their shape."""
+        """`uses`, after checking that its shape matches these layers. An empty profile takes their shape."""
         if not layers:
             raise KVFlashError("this model has no experts, so it has no use for an expert profile")
         shape = len(layers), layers[0].number

@@ -15,7 +15,7 @@ from refimpl.support.memory import available_host_memory, format_bytes
 
 
 def check_fit(survey: Survey, device: Device, holding: Holding) -> None:
-    """For weights that are all on the device."""
+    """Refuse weights that are all to be on the device, if they do not fit there."""
     needed, free = survey.loaded_bytes(holding), device.free_memory()
     cure = "see `kvflash plan`, or run it on the CPU, where weights can stay memory-mapped"
     if free is None:
@@ -30,7 +30,7 @@ def check_fit(survey: Survey, device: Device, holding: Holding) -> None:
 
 
 def usable_memory(device: Device, gpu_memory: int) -> int:
-    """The cap, or what is free if that is less."""
+    """The GPU's bytes that may be used: `gpu_memory`, or what is free if that is less."""
     if (free := device.free_memory()) is None:
         raise KVFlashError("gpu_memory (--gpu-memory, --spark) caps a GPU's memory, and this would run on the CPU")
     return min(whole_number("gpu_memory", gpu_memory, least=1), free)
@@ -43,7 +43,7 @@ def uses_of(profile: object, survey: Survey) -> np.ndarray | None:
 
 
 def place(survey: Survey, holding: Holding, gpu: int, reserve: int, uses: np.ndarray | None) -> Placement:
-    """For weights that must leave `reserve` of `gpu` bytes, by keeping experts on the host."""
+    """Offload experts until `reserve` of the `gpu` bytes is free, and check that the host can hold them."""
     placement = MixtureOnGpu.of(survey, gpu, holding).place(whole_number("reserve", reserve, least=0), uses)
     if placement.cold_bytes > (free := available_host_memory()):
         raise KVFlashError(
@@ -54,7 +54,7 @@ def place(survey: Survey, holding: Holding, gpu: int, reserve: int, uses: np.nda
 
 
 class ExpertKeeper:
-    """Splits each layer as soon as it is loaded, so the device never holds more than one layer's cold experts."""
+    """Offloads each layer's cold experts as soon as it is loaded, so the device holds at most one layer's of them."""
 
     def __init__(self, device: Device, placement: Placement | None, profile: ExpertProfile | None) -> None:
         self._device, self._placement, self._profile = device, placement, profile
@@ -68,7 +68,7 @@ class ExpertKeeper:
         return self._profile.counting(layer, store, self._device) if self._profile else store
 
     def finish(self) -> None:
-        """The workspace takes the room that loading a layer took. Made in a step, each graph would keep its own."""
+        """Allocate the shared workspace. If a decoding step did that, each CUDA graph would keep one of its own."""
         if self._split:
             self._device.release_idle_memory()
             workspace = self._device.zeros((max(layer.workspace_bytes for layer in self._split),), np.uint8)

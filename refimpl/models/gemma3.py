@@ -1,7 +1,7 @@
-"""Gemma 3: five layers with a sliding window to each one with full attention, and a norm on both sides of each part.
+"""Gemma 3: five sliding-window layers to each full one, with a norm before and after attention and the MLP.
 
-sliding_attention   plain RoPE                                  Sliding
-full_attention      slower RoPE, and from 4B up slower again    Paged
+sliding_attention   plain RoPE                                               Sliding
+full_attention      RoPE with a larger base, scaled linearly from 4B up      Paged
 """
 
 from dataclasses import replace
@@ -93,7 +93,7 @@ class Gemma3(Model):
 
 
 def _with_rope_of(config: Config, layer_type: str) -> Config:
-    """In the published configs, `rope_theta` and `rope_scaling` are the full layers'. Newer saves key them by type."""
+    """The config with this layer type's RoPE. Published files give the full layers' at the top; newer ones, by type."""
     keyed = config.section("rope_parameters").section(layer_type).values
     if layer_type == FULL:
         return config | {"rope_scaling": keyed | config.section("rope_scaling").values, "rope_parameters": {}}

@@ -19,7 +19,7 @@ from refimpl.support.errors import KVFlashError
 
 
 class AttentionPlan(NamedTuple):
-    """One layer's geometry, and where its keys and values live. `plan_attention`, at the end, reads it."""
+    """One layer's heads and RoPE, and where its keys and values live. `plan_attention` makes it from the config."""
 
     heads: Heads
     rope: RopeSettings
@@ -46,7 +46,7 @@ class Attention:
     def __call__(self, x: Array, cache: Cache) -> Array:
         """[T, E] -> [T, E]."""
         q, *k_and_v = (y.reshape(len(x), -1, self.size) for y in project(x, *self.projections))
-        if k_and_v:  # even from one projection they come to differ, so both are stored
+        if k_and_v:  # K and V may share a projection, but their norms and RoPE differ, so both are stored
             k, v = self.k_norm(k_and_v[0]), self.ops.rms_norm(k_and_v[-1], None, self.eps)
             cache.store(self.layer, self.rope(k, cache.positions), v)
         mixed = cache.attend(self.layer, self.rope(self.q_norm(q), cache.positions))
@@ -74,7 +74,7 @@ class MixtureOfExperts:
 
 
 class PerLayerInputs:
-    """A second, narrow embedding of each token for every layer, P wide."""
+    """Per-layer embeddings: a second, narrow embedding of each token for every layer, `size` wide."""
 
     def __init__(self, config: Config, weights: Weights, size: int) -> None:
         self.ops, self.size, self.width = weights.ops, size, config.width
@@ -85,7 +85,7 @@ class PerLayerInputs:
         self.norm = RMSNorm(weights.under("per_layer_projection_norm"), size, config.eps)
 
     def __call__(self, ids: Array, embedded: Array) -> Array:
-        """[T], [T, E] -> [T, layers, P]."""
+        """[T], [T, E] -> [T, layers, size]."""
         by_layer = (len(ids), -1, self.size)
         looked_up = self.ops.embed(self.table, ids).reshape(by_layer) * self.size**0.5
         projected = self.norm(self.projection(embedded).reshape(by_layer) * self.width**-0.5)
@@ -93,7 +93,7 @@ class PerLayerInputs:
 
 
 class PerLayerGate:
-    """How one layer takes in its piece of the `PerLayerInputs`."""
+    """Gates one layer's per-layer embedding by the residual stream, and projects it to the model's width."""
 
     def __init__(self, config: Config, weights: Weights, size: int) -> None:
         self.ops = weights.ops
@@ -101,9 +101,9 @@ class PerLayerGate:
         self.out_proj = Linear(weights.under("per_layer_projection"), size, config.width)
         self.norm = RMSNorm(weights.under("post_per_layer_input_norm"), config.width, config.eps)
 
-    def __call__(self, h: Array, piece: Array) -> Array:
-        """[T, E], [T, P] -> [T, E]."""
-        return self.norm(self.out_proj(self.ops.gate(piece, self.gate_proj(h), "gelu")))
+    def __call__(self, h: Array, per_layer_input: Array) -> Array:
+        """[T, E], [T, size] -> [T, E]."""
+        return self.norm(self.out_proj(self.ops.gate(per_layer_input, self.gate_proj(h), "gelu")))
 
 
 class Layer:
@@ -122,7 +122,7 @@ class Layer:
         self.scale = weights.vector("layer_scalar", 1)
 
     def __call__(self, h: Array, per_layer_input: Array | None, cache: Cache) -> Array:
-        """[T, E], [T, P] -> [T, E]."""
+        """[T, E], [T, input_size] -> [T, E]."""
         h = h + self.after_attention(self.mixer(self.before_attention(h), cache))
         update = self.mlp(self.before_mlp(h))
         if self.mixture is not None:
@@ -198,7 +198,7 @@ def plan_attention(config: Config) -> list[AttentionPlan]:
 
 
 def _layer_heads(config: Config, index: int, layer_type: str) -> Heads:
-    """The published files give the full layers' heads in two global keys, and newer saves layer by layer."""
+    """One layer's heads. Published configs give the full layers' in two `global` keys; newer ones, layer by layer."""
     if "per_layer_config" in config:
         padded = {key.zfill(4): value for key, value in config.section("per_layer_config").values.items()}
         own = Config(padded).section(f"{index:04}")

@@ -10,11 +10,11 @@ from refimpl.device import Device
 from refimpl.ops.experts import Stacks
 from refimpl.ops.types import Array
 
-ALIGNMENT = 256  # bytes; each part starts as a new array would, so the same kernels serve it
+ALIGNMENT = 256  # bytes; each part is aligned like a fresh allocation, so the same kernels can read it
 
 
 class HostExperts:
-    """Each expert is one row of bytes: the parts of its three projections, side by side. `is_hot` is bool [X]."""
+    """An offloading `ExpertStore`. An expert is one row of bytes, with its three projections. `is_hot` is bool [X]."""
 
     def __init__(self, device: Device, stacks: Stacks, is_hot: np.ndarray) -> None:
         apart = [device.take_apart(stack) for stack in stacks]
@@ -27,7 +27,7 @@ class HostExperts:
         self.workspace_bytes = sum(_aligned(part.size) for parts, _ in apart for part in parts)
 
     def work_in(self, workspace: Array) -> None:
-        """Lay this layer's stacks over uint8 [workspace_bytes or more]."""
+        """Make this layer's stacks as views of the shared workspace, uint8 [workspace_bytes or more]."""
         self._parts: tuple[Array, ...] = ()
         stacks = []
         for shapes, put_together in self._projections:

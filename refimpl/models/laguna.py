@@ -36,7 +36,7 @@ class Attention:
         self.rope = Rope(weights, rope)
 
     def __call__(self, x: Array, cache: Cache) -> Array:
-        """[T, E] -> [T, E]."""
+        """GQA with QK-norm, and a softplus gate on each head's output. [T, E] -> [T, E]."""
         by_head = (len(x), -1, self.heads.size)
         q, k, v, gates = project(x, self.q_proj, self.k_proj, self.v_proj, self.g_proj)
         q, k, v = self.q_norm(q.reshape(by_head)), self.k_norm(k.reshape(by_head)), v.reshape(by_head)
@@ -64,7 +64,7 @@ class MixtureOfExperts:
         self.shared = GatedMLP(weights.under(shared), width, config.count("shared_expert_intermediate_size"))
 
     def __call__(self, x: Array) -> Array:
-        """[T, E] -> [T, E]."""
+        """Experts chosen by a sigmoid router with a bias, plus a shared expert. [T, E] -> [T, E]."""
         logits = self.router(x)
         if self.router_cap:
             logits = self.ops.soft_cap(logits, self.router_cap)

@@ -49,7 +49,7 @@ def project(x: Array, *layers: Linear) -> list[Array]:
 
 class RMSNorm:
     def __init__(self, weights: Weights, size: int, eps: float, plus: float = 0.0) -> None:
-        """`plus` is for a family that stores its weights less 1."""
+        """`plus` is added to the stored weight: Gemma 3 and Qwen3.5 multiply by 1 + weight."""
         self.ops, self.eps = weights.ops, eps
         self.weight = weights.vector("weight", size, plus=plus)
 
@@ -78,7 +78,7 @@ class GatedMLP:
         self.down_proj = Linear(weights.under("down_proj"), inner, width, bias)
 
     def __call__(self, x: Array) -> Array:
-        """[T, E] -> [T, E]."""
+        """SwiGLU, or GeGLU with "gelu": down(activation(gate(x)) * up(x)). [T, E] -> [T, E]."""
         gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         if down.bias is None:
             return self.ops.gated_mlp(x, gate.weight, up.weight, down.weight, self.activation)
@@ -87,7 +87,7 @@ class GatedMLP:
 
 
 class Experts:
-    """X gated MLPs, of which a router chooses K for each token."""
+    """The routed experts of an MoE layer: X gated MLPs, of which a router chooses K for each token."""
 
     def __init__(self, config: Config, weights: Weights, top_k_key: str, activation: Activation = "silu") -> None:
         self.ops, self.activation = weights.ops, activation
@@ -97,7 +97,7 @@ class Experts:
         self.store = weights.experts(shape)
 
     def __call__(self, x: Array, chosen: Array, shares: Array) -> Array:
-        """x [T, E], and what `ops.route` gave -> [T, E]."""
+        """x [T, E], and the chosen experts and their shares [T, K] from `ops.route` -> [T, E]."""
         return self.ops.mix_experts(x, chosen, shares, *self.store.fetch(chosen), self.activation)
 
 

@@ -23,7 +23,7 @@ class Attention:
         self.rope = Rope(weights, rope)
 
     def biases(self, config: Config) -> tuple[bool, bool]:
-        """Whether the projections into q, k and v have one, and whether the output's has."""
+        """Whether the q, k and v projections have a bias, and whether the output projection has one."""
         return config.flag("attention_bias"), config.flag("attention_bias")
 
     def default_head_size(self, config: Config) -> int:
@@ -35,9 +35,9 @@ class Attention:
         return q, k, v
 
     def __call__(self, x: Array, cache: Cache) -> Array:
-        """[T, E] -> [T, E]."""
+        """Grouped-query attention (GQA) with RoPE. [T, E] -> [T, E]."""
         q, k, v = self.project(x)
-        cache.store(self.layer, self.rope(k, cache.positions), v)  # turned first, so the row fits any slot
+        cache.store(self.layer, self.rope(k, cache.positions), v)  # RoPE first, so the row is valid in any slot
         mixed = cache.attend(self.layer, self.rope(q, cache.positions))
         return self.o_proj(mixed.reshape(len(x), -1))
 

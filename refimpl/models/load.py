@@ -57,13 +57,13 @@ def load_model(
     `widen` says whether weights become float32 up front. By default quantised ones never do. The others do on the
     CPU, if that takes at most half of the machine's memory; otherwise they stay memory-mapped and are widened on use.
 
-    With `round_activations=False`, a product with quantised weights is exactly that with their float32 values,
-    up to the order of its sums. By default a kernel may round its operands for speed.
+    With `round_activations=False`, products with quantised weights are unrounded: they equal those with the
+    dequantised weights, up to the order of the sums. By default a kernel may round its operands for speed.
 
     With `precise=False`, a GPU rounds a wide batch's activations to the type of 16-bit weights, as PyTorch does.
 
-    `gpu_memory` caps the bytes that the GPU is to hold, and contexts are left `reserve` of them. The experts that then
-    do not fit stay in host memory. A `profile` says which are the busiest, and goes on counting.
+    `gpu_memory` caps the bytes that the GPU is to hold, of which `reserve` are left for contexts. The experts that
+    then do not fit are offloaded to the host. A `profile` says which are the busiest, and goes on counting their uses.
     """
     target = open_device(device, precise)
     gpu = None if gpu_memory is None else usable_memory(target, gpu_memory)
@@ -94,7 +94,7 @@ def load_model(
         weights = FromCheckpoint(checkpoint.tensors(), target, holding)
         if _tied(config) and not weights.tensors.tie_embeddings((config.count("vocab_size"), config.width)):
             config |= {"tie_word_embeddings": False}
-        # Refuse a missing or misshapen tensor before any is read. The files also say how wide each one is.
+        # Refuse a missing or misshapen tensor before any is read. The files also give each one's stored type.
         _, survey = _survey(config, weights.listing)
         placement = fit(survey)
 
@@ -123,7 +123,7 @@ def load_tokenizer(source: FilePath) -> Tokenizer | None:
 
 
 def survey_model(source: FilePath, random_weights: bool | str = False) -> tuple[Model, Survey]:
-    """From config.json or a GGUF header alone: a model that has its layout but cannot run, and its weights' sizes."""
+    """A model with a layout but no weights, and its weights' sizes. Only config.json or the GGUF header is read."""
     checkpoint = open_checkpoint(source, config_only=True)
     model, survey = _survey(checkpoint.config, _listing(checkpoint, random_weights))
     model.name = str(source)

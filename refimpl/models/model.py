@@ -1,4 +1,4 @@
-"""What every family has in common: token ids in, logits out, and nothing remembered in between."""
+"""The base class of every model family: token ids in, logits out, with all state in the cache."""
 
 import json
 from collections.abc import Callable
@@ -20,22 +20,22 @@ NO_EFFECT_ON_RESULTS = {"transformers_version", "_name_or_path"}
 
 
 class Model:
-    """Weights and a forward pass. What a text leaves behind is in a cache, so contexts can share a model."""
+    """Weights and a forward pass. A text's keys and values live in its own cache, so contexts can share a model."""
 
-    layers: list[Any]  # like `layers.Layer`; a family's constructor makes them, and the final norm
+    layers: list[Any]  # each like `layers.Layer`; a family's constructor sets these and `norm`
     norm: Callable[[Array], Array]
     needs_bos = False  # whether every text must start with `bos_token_id`, even if the tokenizer does not add it
-    tied_by_default = False
+    tied_by_default = False  # whether the output head is the embedding, if the config does not say
 
     # Set by `load_model`, from the files beside the weights.
     name: str
     tokenizer: Tokenizer | None
     stop_ids: frozenset[int]
     generation: dict[str, Any]  # the publisher's advice on sampling, under the keys of generation_config.json
-    holding: Holding
-    step_bytes: int  # of the weights that one token reads, as they are stored
+    holding: Holding  # whether the weights were widened to float32
+    step_bytes: int  # the stored size of the weights that decoding one token reads
     placement: Placement | None  # which experts are hot, if the GPU's memory is capped
-    arithmetic: str  # what the last bits of a result depend on, besides the weights and the device
+    arithmetic: str  # names the precision in use, as it changes a result's last bits; part of the prefix cache's key
 
     def __init__(self, config: Config, weights: Weights) -> None:
         config.only("is_causal", True)
@@ -51,7 +51,7 @@ class Model:
 
     @cached_property
     def layout(self) -> list[LayerMemory]:
-        """What each layer remembers."""
+        """The kind of cache that each layer needs: paged, sliding, shared or recurrent."""
         return [layer.mixer.memory for layer in self.layers]
 
     def embed(self, ids: Array) -> Array:
@@ -72,7 +72,7 @@ class Model:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Differs if any setting or any bit of a weight does, and is the same on both devices."""
+        """A hash of the settings and of every bit of the weights. It is the same on both devices."""
         settings = {key: value for key, value in self.config.values.items() if key not in NO_EFFECT_ON_RESULTS}
         return xxhash.xxh3_128_hexdigest(json.dumps([settings, self._source.fingerprint()], sort_keys=True).encode())
 

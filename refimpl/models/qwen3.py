@@ -1,4 +1,4 @@
-"""Qwen3: Llama, with each head's query and key normalised before RoPE. Every layer is paged."""
+"""Qwen3: Llama, with each head's query and key normalised before RoPE (QK-norm). Every layer is paged."""
 
 from refimpl.checkpoints.config import Config
 from refimpl.checkpoints.weights import Weights

@@ -33,7 +33,7 @@ class GatedAttention:
         self.rope = Rope(weights, rope)
 
     def __call__(self, x: Array, cache: Cache) -> Array:
-        """[T, E] -> [T, E]."""
+        """GQA with QK-norm, partial RoPE and a sigmoid gate on its output. [T, E] -> [T, E]."""
         by_head = (len(x), -1, self.heads.size)
         query_and_gate, k, v = project(x, self.q_proj, self.k_proj, self.v_proj)
         query_and_gate = query_and_gate.reshape(len(x), -1, 2, self.heads.size)  # [T, H, 2, D]
@@ -64,12 +64,12 @@ class DeltaNet:
         self.a_proj = Linear(weights.under("in_proj_a"), width, heads)
         self.b_proj = Linear(weights.under("in_proj_b"), width, heads)
         self.a_log, self.dt_bias = weights.vector("A_log", heads), weights.vector("dt_bias", heads)
-        self.norm = RMSNorm(weights.under("norm"), memory.value_size, config.eps)  # the one norm without "plus 1"
+        self.norm = RMSNorm(weights.under("norm"), memory.value_size, config.eps)  # the only norm with no `plus=1`
         self.z_proj = Linear(weights.under("in_proj_z"), width, heads * memory.value_size)
         self.out_proj = Linear(weights.under("out_proj"), heads * memory.value_size, width)
 
     def __call__(self, x: Array, cache: Cache) -> Array:
-        """[T, E] -> [T, E]."""
+        """Project, convolve over time, apply the gated delta rule, then norm and gate. [T, E] -> [T, E]."""
         by_key_head, by_value_head = (len(x), -1, self.memory.key_size), (len(x), -1, self.memory.value_size)
         key_width = self.memory.key_heads * self.memory.key_size
         qkv, z, a, b = project(x, self.qkv_proj, self.z_proj, self.a_proj, self.b_proj)

@@ -18,7 +18,7 @@ class MixtureOfExperts:
         self.shared_gate = Linear(weights.under("shared_expert_gate"), width, 1)
 
     def __call__(self, x: Array) -> Array:
-        """[T, E] -> [T, E]."""
+        """The top-k routed experts, plus a gated shared expert that every token uses. [T, E] -> [T, E]."""
         logits, shared_gate = project(x, self.router, self.shared_gate)
         chosen, shares = self.ops.route(logits, self.experts.top_k, "softmax")
         return self.experts(x, chosen, shares) + self.ops.gate(self.shared(x), shared_gate, "sigmoid")

@@ -18,7 +18,7 @@ class MixtureOfExperts:
         self.router = Linear(weights.under("gate"), config.width, self.experts.number)
 
     def __call__(self, x: Array) -> Array:
-        """[T, E] -> [T, E]."""
+        """A softmax router picks each token's top-k experts. [T, E] -> [T, E]."""
         return self.experts(x, *self.ops.route(self.router(x), self.experts.top_k, "softmax"))
 
 

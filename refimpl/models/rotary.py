@@ -1,4 +1,4 @@
-"""RoPE's frequencies, from the several ways in which configs spell them."""
+"""RoPE's frequencies and their long-context scalings (linear, Llama 3, YaRN), read from a config."""
 
 import math
 from typing import NamedTuple
@@ -10,12 +10,12 @@ from refimpl.support.errors import KVFlashError
 
 
 class RopeSettings(NamedTuple):
-    frequencies: tuple[float, ...]  # radians per position, one for each pair of dimensions that turns
-    gain: float = 1.0
+    frequencies: tuple[float, ...]  # radians per position, one for each of the P rotated pairs
+    gain: float = 1.0  # YaRN's attention factor
 
 
 def read_rope(config: Config, head_size: int, layer_type: str | None = None, partial: bool = False) -> RopeSettings:
-    """`layer_type` is for a family with settings for each; `partial`, for one that can leave part of a head alone."""
+    """A layer's RoPE. Give `layer_type` if it differs by type. `partial` allows a partial_rotary_factor below 1."""
     rope = _rope_section(config, layer_type)
     kind = rope.only("rope_type", "default", "linear", "llama3", "yarn", "proportional")
     theta, fraction = rope.number("rope_theta", 10_000.0), rope.number("partial_rotary_factor", 1.0)
@@ -40,7 +40,7 @@ def read_rope(config: Config, head_size: int, layer_type: str | None = None, par
         case "yarn":
             frequencies = _yarn(frequencies, rope, theta)
             gain = rope.number("attention_factor", 0.1 * math.log(max(rope.number("factor"), 1)) + 1)
-        case "proportional":  # pairs span the whole head, and the slow ones stand still
+        case "proportional":  # Gemma 4: pairs span the whole head, but the low frequencies are zeroed
             frequencies = frequencies / rope.number("factor", 1.0)
             frequencies[int(fraction * head_size) // 2 :] = 0
     if "frequency_divisors" in rope:
@@ -49,7 +49,7 @@ def read_rope(config: Config, head_size: int, layer_type: str | None = None, par
 
 
 def longest_text(config: Config) -> int:
-    """Model cards say to lengthen the context by adding YaRN, and to leave `max_position_embeddings` as it is."""
+    """The context limit. YaRN extends it, as model cards say to add YaRN without raising `max_position_embeddings`."""
     longest, rope = config.count("max_position_embeddings"), _rope_section(config, None)
     if rope.get("rope_type") == "yarn":
         stretched = int(rope.number("factor") * rope.count("original_max_position_embeddings"))
@@ -58,7 +58,7 @@ def longest_text(config: Config) -> int:
 
 
 def _rope_section(config: Config, layer_type: str | None) -> Config:
-    """The spellings are `rope_scaling` beside `rope_theta`, `rope_parameters`, and that keyed by layer type."""
+    """RoPE's settings, from `rope_scaling` and `rope_theta`, or from `rope_parameters`, perhaps keyed by layer type."""
     given = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     if layer_type is not None or FULL in given:
         layer_type = layer_type or FULL
@@ -83,7 +83,7 @@ def _slow_down(frequencies: np.ndarray, factor: float, extent: np.ndarray) -> np
 
 
 def _divided(frequencies: np.ndarray, rope: Config) -> np.ndarray:
-    """Any scaling, given as a table with an entry for each pair. A huge entry means that the pair stands still."""
+    """Apply a scaling that is stored as a divisor for each pair, as in GGUF. A huge divisor means no rotation."""
     divisors = rope.get("frequency_divisors")
     listed = isinstance(divisors, list) and len(divisors) == len(frequencies)
     if not listed or not all(isinstance(each, float) and each > 1e-6 for each in divisors):
@@ -92,7 +92,7 @@ def _divided(frequencies: np.ndarray, rope: Config) -> np.ndarray:
 
 
 def _llama3(frequencies: np.ndarray, rope: Config) -> np.ndarray:
-    turns = frequencies * rope.count("original_max_position_embeddings") / (2 * math.pi)
+    turns = frequencies * rope.count("original_max_position_embeddings") / (2 * math.pi)  # over the trained length
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     if high <= low:
         raise KVFlashError("high_freq_factor in config.json must be above low_freq_factor")
@@ -105,7 +105,7 @@ def _yarn(frequencies: np.ndarray, rope: Config, theta: float) -> np.ndarray:
     rope.only("mscale_all_dim", None)
     pairs, trained_length = len(frequencies), rope.count("original_max_position_embeddings")
 
-    def pair_that_makes(turns: float) -> float:
+    def pair_that_makes(turns: float) -> float:  # full rotations over the trained length
         return pairs * math.log(trained_length / (2 * math.pi * turns)) / math.log(theta)
 
     first = max(math.floor(pair_that_makes(rope.number("beta_fast", 32))), 0)

@@ -21,7 +21,7 @@ from refimpl.sequence import check_length, settings_for
 from refimpl.support.errors import KVFlashError
 from refimpl.support.memory import available_host_memory, format_bytes
 
-DFLASH_RESERVE = 4 << 30  # the largest published drafter, 1.7 billion parameters, with its features
+DFLASH_RESERVE = 4 << 30  # the largest DFlash draft model, 1.7 billion parameters, with its features
 
 
 class MemoryPlan:
