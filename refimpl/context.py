@@ -46,7 +46,7 @@ class Stats:
 
     @property
     def tokens_per_round(self) -> float | None:
-        """Each round also adds the token that its guesses followed."""
+        """The mean number of tokens that a round adds: its root and its accepted guesses."""
         return 1 + self.accepted / self.rounds if self.rounds else None
 
     @property
@@ -163,7 +163,7 @@ class Context:
 
     @property
     def scores(self) -> dict[int, float]:
-        """Of the chunks that competed in the last reselect."""
+        """The policy's score for each chunk that competed in the last reselect."""
         return dict(self.sequence.table.scores)
 
     @property
@@ -181,7 +181,7 @@ class Context:
         )
 
     def pin(self, start: int, stop: int) -> None:
-        """Keep positions start to stop - 1 resident: recalled now if absent, held once written if not yet."""
+        """Keep positions start to stop - 1 resident. Absent ones are recalled now; future ones stay once written."""
         start = whole_number("a pin's start", start, least=0)
         stop = whole_number("a pin's stop", stop, least=start + 1)
         if stop > self.settings.max_ctx:
@@ -321,7 +321,7 @@ class Context:
         """A new context from a snapshot of this model, made on either device.
 
         A built-in policy is restored by name. A custom one, a drafter and a proposer must be given again, and
-        get their saved state back. One of another class than the saved one takes over with no state.
+        get their saved state back. If its class differs from the saved one's, it starts with no state.
         """
         with open_snapshot(path, checked_model(model).fingerprint) as snapshot:
             saved, tensors = DEFAULT_DETAILS | snapshot.details, snapshot.tensors
@@ -401,7 +401,7 @@ class Context:
 
     @contextmanager
     def _counting_down(self) -> Iterator[int]:
-        """Wraps one step, and gives the tokens left until a reselect. An added token counts, even after a Ctrl-C."""
+        """Around one step: yields the tokens left until a reselect, and counts the new token even after a Ctrl-C."""
         countdown, length = self._countdown or self._restart_countdown(self._interval()), len(self)
         try:
             yield countdown

@@ -19,9 +19,9 @@ APPROXIMATE_POOL = 768  # slots: what "auto" gives a named policy
 def sized_settings(
     model: Model, pool: int | Literal["auto"] | None, exact: bool, companions: list[Any], **others: Any
 ) -> Settings:
-    """In exact mode "auto" is the full cache where that fits, and otherwise the largest pool that does.
+    """Settings with the pool sized. In exact mode "auto" is the full cache if it fits, or else the largest pool.
 
-    `companions` are a drafter and a proposer. If one is a model, or has one, that gets a pool of the same size.
+    `companions` are the drafter and the proposer. Any model among them needs room for a pool of the same size.
     """
     if pool != "auto" or not exact:
         return settings_for(model, APPROXIMATE_POOL if pool == "auto" else pool, exact=exact, **others)
@@ -36,10 +36,10 @@ def sized_settings(
 
 
 def default_proposer(model: Model, settings: Settings) -> PoolDraft | None:
-    """Drafting hides the wait for the link to a GPU. The CPU has no such link."""
+    """The pool drafts in exact mode on a GPU, so one streamed copy serves several tokens. The CPU has no such wait."""
     return PoolDraft() if settings.exact and settings.pool and model.device.name != "cpu" else None
 
 
 def default_policy(settings: Settings, proposer: object) -> str:
-    """In exact mode the resident chunks matter only to a draft that reads them. Otherwise no scores are needed."""
+    """`scan`, unless residency cannot matter: in exact mode it matters only while the pool drafts."""
     return "lru" if settings.exact and not isinstance(proposer, PoolDraft) else "scan"

@@ -64,7 +64,7 @@ def _forward(model: Model, cache: ModelCache) -> tuple[Array, Array]:
 
 @dataclass(frozen=True, eq=False)
 class Mark:
-    """A point in a text to rewind to. It copies no chunk: earlier rows never change, and later ones get hidden."""
+    """A point in a text to rewind to. It needs no copy of K or V: earlier rows never change, later ones are masked."""
 
     length: int
     resident: list[int]
@@ -81,7 +81,7 @@ class Parked(NamedTuple):
 
     host: HostStore
     tokens: list[int]
-    end: Mark  # which has its rings and recurrent state
+    end: Mark  # at the text's end; it holds the rings and the recurrent state
     chunk_size: int
 
     def up_to(self, mark: Mark) -> "Parked":
@@ -100,7 +100,7 @@ class Sequence:
         # On a GPU a one-token step is a CUDA graph. Streaming adds work to a step, so it has a graph of its own.
         step = partial(_forward, model, self.cache)
         self._decode = {streams: model.device.replayable(step) for streams in (False, True)}
-        self.marks: WeakSet[Mark] = WeakSet()  # those that the text still passes through
+        self.marks: WeakSet[Mark] = WeakSet()  # those that can still be rewound to
         self.tokens: list[int] = []
         self.logits: Array | None = None  # for the next token, on the device, where it is sampled: [V]
 
@@ -125,7 +125,7 @@ class Sequence:
         self.pager.check_room(length)
 
     def latest_queries(self, count: int) -> Array:
-        """Of the last `count` tokens, or of all if there are fewer: [L, W, H, D]."""
+        """The queries of the last `count` tokens, or of all if there are fewer: [L, W, H, D]."""
         return self._latest(self.cache.queries, count)
 
     def latest_features(self) -> Array:
@@ -150,7 +150,7 @@ class Sequence:
         with self.atomic_batch(len(ids)):
             self.cache.begin_batch(ids)
             hidden, last = self._decode[self.cache.streams]() if len(ids) == 1 else _forward(self.model, self.cache)
-            logits = last.copy()  # a graph writes the same place next time
+            logits = last.copy()  # a CUDA graph overwrites its output at the next replay
             if rows is not None:
                 rows += [*self._logits_of(hidden[:-1]), self.device.download(logits)]
             with uninterrupted():
@@ -231,7 +231,7 @@ class Sequence:
 
     @contextmanager
     def atomic_batch(self, count: int) -> Iterator[None]:
-        """Wraps a batch of `count` tokens. Unless they are added, the caches are rolled back."""
+        """Around a batch of `count` tokens: if it ends without adding them, the caches are rolled back."""
         length, kept = len(self.tokens), []
         before = self.table  # an eviction replaces the table with a copy, so this one keeps what was resident
         try:

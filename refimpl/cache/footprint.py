@@ -58,7 +58,7 @@ def cache_bytes(layout: Sequence[LayerMemory], settings: Settings) -> int:
 def largest_pool(layouts: Sequence[Sequence[LayerMemory]], settings: Settings, room: int) -> int | None:
     """The most slots that models of these layouts can each have in `room` bytes; None if full caches fit.
 
-    If not even the smallest pool fits, it is the answer all the same, and allocating it will say so.
+    If not even the smallest pool fits, that one is returned, and allocating it will raise the error.
     """
 
     def too_large(pool: int | None) -> bool:

@@ -29,7 +29,7 @@ class LayerRows(NamedTuple):
 
     keys: Rows
     values: Rows
-    slots: Array  # of the current batch; only the first T count
+    slots: Array  # where the current batch's rows go; only the first T entries are used
     listing: DeviceTable
     scale: float
     window: int | None = None
@@ -119,7 +119,7 @@ class ModelCache:
         self._wide_batch = None
 
     def show_batch(self, start: int, ids: Sequence[int]) -> None:
-        """Tell the device the ids, positions and slots of a batch."""
+        """Upload the ids, positions and slots of a batch."""
         count, chunk = len(ids), self.pager.table.chunk
         positions, block_of = start + np.arange(count), (self._wide_batch or self.pager.table).block_of
         pool_slots = [block_of[position // chunk] * chunk + position % chunk for position in positions.tolist()]
@@ -144,7 +144,7 @@ class ModelCache:
         return buffers | ({"features": self.features.buffer} if self.taps.layers else {})
 
     def saved_buffers(self) -> dict[str, np.ndarray]:
-        """Copies on the host, with zeros in the rows that no later token reads. Those may hold text that is gone."""
+        """Host copies of `fixed_buffers`. Stale rows are zeroed, so that rewound text cannot leak into a snapshot."""
         copies = {name: self.device.download(buffer) for name, buffer in self.fixed_buffers().items()}
         length = self.pager.table.length
         for name, recent in {"queries": self.pager.settings.recent, "features": self.taps.positions}.items():
@@ -187,7 +187,7 @@ class ModelCache:
         self.ops.set_rows(rows.values, v, rows.slots[: len(v)], trusted=True)
 
     def attend(self, layer: int, q: Array) -> Array:
-        """Rows stay rotated as they are stored. The queries are rotated to meet them, and the answer is turned back."""
+        """Attend in the KV format's rotated basis: rotate the queries to match the keys, and the output back."""
         self.note_queries(layer, q)
         rows = self.layers[layer]
         q, resident = self.ops.rotate(q, rows.format.key_rotation), (rows.keys, rows.values, rows.listing.table)

@@ -19,7 +19,7 @@ class Taps(NamedTuple):
 
     @property
     def row_shape(self) -> tuple[int, int]:
-        """An output is stored as if it were several heads, as `set_rows` on a GPU takes no head above 512."""
+        """An output's shape as (heads, head size). It is split, as a GPU's `set_rows` takes heads of 512 at most."""
         head_size = math.gcd(self.width, 512)
         return self.width // head_size, head_size
 

@@ -20,12 +20,12 @@ def state_shapes(layer: Recurrent) -> list[tuple[int, ...]]:
 
 
 def state_size(layer: Recurrent) -> int:
-    """In float32 elements."""
+    """One layer's state, counted in float32 elements."""
     return sum(math.prod(shape) for shape in state_shapes(layer))
 
 
 class RecurrentState:
-    """Every DeltaNet layer's state, twice: a batch reads `now` and writes `next`, and `commit` makes that count."""
+    """Every DeltaNet layer's state, twice: a batch reads `now` and writes `next`, which `commit` copies to `now`."""
 
     def __init__(self, device: Device, layers: dict[int, Recurrent]) -> None:
         size = sum(state_size(layer) for layer in layers.values())

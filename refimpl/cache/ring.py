@@ -23,7 +23,7 @@ def ring_blocks(window: int, settings: Settings) -> int:
 
 
 class Ring:
-    """A ring buffer of chunks: chunk `c` lives in block `c % blocks`. After a rewind, position hides the later rows."""
+    """A ring buffer of chunks: chunk `c` lives in block `c % blocks`. The causal mask hides rewound rows."""
 
     def __init__(self, device: Device, layers: int, memory: Sliding, settings: Settings) -> None:
         self.window, self.chunk_size = memory.window, settings.chunk

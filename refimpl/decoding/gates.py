@@ -25,7 +25,7 @@ class Gate:
         return True
 
     def after_plain_step(self, seconds: float, guessing_seconds: float) -> None:
-        """A token was run alone, in `seconds`, perhaps after the proposer had taken its time to offer nothing."""
+        """A token was run alone, in `seconds`. The proposer may have spent `guessing_seconds` and offered nothing."""
 
     def after_round(self, tokens: int, seconds: float) -> None:
         """A round of guessing and verifying committed this many tokens."""

@@ -34,7 +34,7 @@ class Sampler:
 
     def choose(self, logits: Array, position: int) -> int:
         """The token at `position`, from its logits [V]."""
-        best, top = logits.argmax(), logits.max()  # a NaN wins this. Both are asked for before the first is waited for
+        best, top = logits.argmax(), logits.max()  # any NaN shows in `top`. A GPU queues both before we wait
         if not math.isfinite(float(top)):
             raise KVFlashError(f"the logits for position {position} are not finite; check the weights, or try kv f32")
         if self.temperature == 0:
@@ -44,7 +44,7 @@ class Sampler:
         return int(np.searchsorted(cumulative, draw * cumulative[-1], side="right"))
 
     def probabilities(self, logits: Array) -> Array:
-        """After temperature, then top-k, then top-p. [V] -> float64 [V]."""
+        """The distribution after temperature, then top-k, then top-p. [V] -> float64 [V]."""
         with np.errstate(over="ignore"):  # a tiny temperature sends all but the best to minus infinity
             weights = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
         if self.top_k is not None or self.top_p < 1:
@@ -58,7 +58,7 @@ class Penalties:
     """What makes repeating a token less likely, during one request.
 
     `repetition` divides the logit of every token in the text, as transformers does. `presence` and `frequency` are
-    subtracted for the tokens that this request has written, once and for each time, as in OpenAI's API.
+    subtracted from tokens that this request has written: the first once, the second per use, as in OpenAI's API.
     """
 
     def __init__(self, repetition: float = 1.0, presence: float = 0.0, frequency: float = 0.0) -> None:

@@ -8,7 +8,7 @@ from refimpl.support.tensor_file import Tensors
 
 
 class Stepper:
-    """Plain decoding: one forward pass for each token. `speculation/speculator.py` overrides the rest."""
+    """Plain decoding: one forward pass for each token. `speculation/speculator.py` fills in the empty hooks."""
 
     def __init__(self, sequence: Sequence) -> None:
         self.sequence = sequence

@@ -1,1 +1,1 @@
-"""Where keys, values and recurrent state live. Start at `page_table.py`, which is integers only."""
+"""Paging keys and values between the pool and the host. Start at `page_table.py`, which is integers only."""

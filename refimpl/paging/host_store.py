@@ -14,7 +14,7 @@ SLAB_CHUNKS = 256  # at most, so that a tiny model takes little
 
 
 def check_host_memory(needed: int, already: int = 0) -> None:
-    """Refuse a text that takes `needed` bytes, of which it has some `already`, if the machine cannot give the rest."""
+    """Refuse a text that needs `needed` bytes on the host, if the part not `already` allocated is not free."""
     if needed > already and needed - already > (available := available_host_memory()):
         raise _no_room(needed, f"only {format_bytes(available)} of memory is free")
 

@@ -126,7 +126,7 @@ class PageTable:
         return events + self.make_resident(resident) + self._recall_pinned()
 
     def make_resident(self, chunks: Iterable[int]) -> list[Event]:
-        """Hold exactly these chunks. Page-outs go first, to free the blocks."""
+        """Make these chunks resident, and no others. Page-outs go first, to free the blocks."""
         wanted = set(chunks)
         events = [self._vacate("page_out", chunk) for chunk in self.resident() if chunk not in wanted]
         return events + [self._place("page_in", chunk) for chunk in sorted(wanted - self.block_of.keys())]

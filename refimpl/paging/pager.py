@@ -29,7 +29,7 @@ class Pager:
         self.table = self.empty_table()
         self.event_counts: Counter[str] = Counter()
         self._grows = settings.pool is None and device.free_memory() is None  # a full cache in the host's own memory
-        self._most_resident = 0  # and so the blocks that it has been given memory for
+        self._most_resident = 0  # the most blocks ever in use; a growing cache has memory for only those
         self.listener = Listener()
 
     def plan(self, decide: Callable[[PageTable], list[Event]]) -> tuple[PageTable, list[Event]]:

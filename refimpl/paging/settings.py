@@ -55,7 +55,7 @@ class Settings:
 
     @property
     def blocks(self) -> int:
-        """How many the pool has. The full cache is simply a pool with a block for every possible chunk."""
+        """How many blocks the pool has. The full cache is simply a pool with a block for every possible chunk."""
         return self.chunks_in(self.max_ctx if self.pool is None else self.pool)
 
     @property

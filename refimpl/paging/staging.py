@@ -1,4 +1,4 @@
-"""Showing a policy the keys of any chunks, resident or not, through a device buffer of fixed size."""
+"""Staging: bringing a policy the keys of any chunks, resident or not, through a device buffer of fixed size."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -12,7 +12,7 @@ from refimpl.paging.pager import Pager
 from refimpl.paging.pool import Pool
 from refimpl.paging.settings import Settings
 
-GROUP_BYTES = 32 << 20  # to a GPU, copying this much takes longer than launching the work on it
+GROUP_BYTES = 32 << 20  # large enough that on a GPU the copy outlasts the kernel launches
 NARROW_COPY_BYTES = 4 << 20  # with one-chunk batches, as on the CPU, there are no launches to hide
 GROUP_CHUNKS = 32  # at most, so that a tiny model takes little
 
@@ -44,7 +44,7 @@ class Staging:
         """The chunks' keys, a group at a time. Each group's buffer is reused once the next is asked for."""
         groups = [chunks[first : first + self._size] for first in range(0, len(chunks), self._size)]
         fetches = (self._fetch(group, self.halves[number % 2]) for number, group in enumerate(groups))
-        self._device.await_copies()  # of a reader that stopped early
+        self._device.await_copies()  # an earlier caller may have stopped with a copy in flight
         following = next(fetches, None)
         while (current := following) is not None:
             self._device.await_copies()

@@ -21,11 +21,11 @@ class Piece(NamedTuple):
     """A streamed piece: as many absent chunks as fit one half of the double buffer."""
 
     chunks: int
-    gather_in: Callable[[Array, int], None]  # a row for each one's keys, and then one for its values
+    gather_in: Callable[[Array, int], None]  # copies them in: for each chunk a row of keys, then a row of values
 
 
 def piece_chunks(layers: int, heads: Heads, settings: Settings) -> int:
-    """How many chunks of one layer a piece holds. Two pieces never take more room than the pool."""
+    """How many chunks of one layer a streamed piece holds. Two never take more room than the pool."""
     room = NARROW_COPY_BYTES if settings.batch == 1 else PIECE_BYTES
     each = 2 * heads.kv_heads * settings.chunk * settings.format.row_bytes(heads.size)
     return max(1, min(room // each, layers * settings.blocks // 2))
@@ -34,8 +34,8 @@ def piece_chunks(layers: int, heads: Heads, settings: Settings) -> int:
 class Streamer:
     """A double buffer on the device: while attention reads one piece, the next is on its way to the other half.
 
-    `order` has the paged layer that each attention of a forward pass reads. It tells which piece is wanted next, even
-    across layers and passes, so that the copies never stop.
+    `order[turn]` is the paged layer that a forward pass's attention number `turn` reads. So the next piece can be
+    prefetched even across layers and passes, and the copies never stop.
     """
 
     def __init__(self, pager: Pager, heads: Heads, order: list[int]) -> None:
@@ -48,7 +48,7 @@ class Streamer:
         self._blocks, self._starts = self._device.upload(blocks), self._device.upload(blocks * settings.chunk)
         self._cut_for: PageTable | None = None
         self._pieces: list[Piece] = []
-        self._coming: tuple[int, int] | None = None  # the turn and piece that `halves[0]` has been sent
+        self._coming: tuple[int, int] | None = None  # the (turn, piece) that is on its way to `halves[0]`
 
     def attend(self, turn: int, q: Array, positions: Array) -> Attended:
         """Attend to the absent chunks alone, for the pass's attention number `turn`. q [T, H, D], positions [T]."""

@@ -22,7 +22,7 @@ class WideBatch:
         pager, size = self._pager, self._table.chunk
         # Each eviction makes room for the chunk that opens next, and hides its victim from there on.
         until = {left.chunk: opened.chunk * size for left, opened in pairwise(self._events) if left.kind == "page_out"}
-        if pager.settings.exact:  # then it is read from its block for as long as it is there
+        if pager.settings.exact:  # nothing is hidden: an evicted chunk is read from its block until the batch ends
             until = {}
         shown = {chunk: block for chunk, block in self.block_of.items() if until.get(chunk) != pager.table.length}
         pager.resident.show(shown, {chunk: until[chunk] for chunk in shown.keys() & until})

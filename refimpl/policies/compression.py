@@ -56,7 +56,7 @@ def choose_spans(ids: list[int], scores: np.ndarray, quota: int) -> set[int]:
 
 
 def _ends(length: int, quota: int) -> set[int]:
-    """A small quota shrinks both ends, but never past the first span, with its BOS, or the last SPAN tokens."""
+    """The spans kept at both ends. A small quota keeps fewer, but always the first (BOS) and the last SPAN tokens."""
     spans, share = -(-length // SPAN), min(FIRST + LAST, quota - 1)
     first = share * FIRST // (FIRST + LAST)
     last_start = min(spans - (share - first), max(length - SPAN, 0) // SPAN)

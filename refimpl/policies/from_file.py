@@ -68,7 +68,7 @@ def policy_from_file(name: str) -> object:
 
 
 def _literal_arguments(brackets: str) -> tuple[list[Any], dict[str, Any]]:
-    """Only literals: nothing in the brackets is run."""
+    """Parse the arguments in the brackets. They must be literals, so nothing is run."""
     try:
         call = ast.parse(f"policy{brackets}", mode="eval").body
         if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name):

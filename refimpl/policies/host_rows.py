@@ -9,7 +9,7 @@ from refimpl.device import Device
 from refimpl.ops.types import Array
 from refimpl.policies.policy import Evidence
 
-ROWS_AT_ONCE = 256  # on the device
+ROWS_AT_ONCE = 256  # uploaded to the device at a time
 
 
 def with_room(rows: np.ndarray, evidence: Evidence, shape: tuple[int, ...]) -> np.ndarray:

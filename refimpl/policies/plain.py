@@ -1,4 +1,4 @@
-"""From keys and queries as a cache holds them to the vectors that the model made. The work stays on the device."""
+"""Undoing quantisation, rotation and RoPE on cached keys and queries. The work stays on the device."""
 
 import numpy as np
 

@@ -31,7 +31,7 @@ class Evidence:
 
         self.chunks = sequence.table.chunks  # how many scores are wanted
         self.candidates = sequence.table.unprotected()  # the chunks whose scores count; all are complete
-        # Of the chunks that the last reselect kept:
+        # The last reselect's scores, for the chunks that are still resident:
         self.last_scores = {c: score for c, score in sequence.table.scores.items() if c in sequence.table.block_of}
         self.upcoming = upcoming  # in a lookahead, the tokens that are about to be fed
         self.queries = queries  # the latest, after RoPE, on the device: [L, W, H, D]
@@ -142,4 +142,4 @@ class Policy:
         return {}
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
-        """Take back what `state` gave."""
+        """Load what `state` returned."""

@@ -1,4 +1,4 @@
-"""From what the caller wrote for `policy` to a policy that can be relied on."""
+"""Turning the argument `policy`, a name or an object, into a policy whose results are checked."""
 
 import copy
 from collections.abc import Callable

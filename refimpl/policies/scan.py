@@ -9,19 +9,19 @@ from refimpl.policies.policy import Evidence, Policy
 DISTANCE = 2048  # positions from each chunk's start to the queries
 SHARPNESS = 8  # the power that lets a few sharp retrieval heads outvote the many diffuse ones
 RUN_ON = 0.9  # an answer often runs into the next chunk, which therefore inherits this much
-FADING = 0.8  # for each phrase that follows: the further back, the likelier that it is document and not question
+FADING = 0.8  # a phrase's weight, per later phrase: an early one is likelier to be document than question
 TINY = np.finfo(np.float64).tiny
 
 
 def best_phrase(votes: np.ndarray) -> np.ndarray:
-    """Each phrase's votes [P, N], the latest phrase first -> each chunk's [N]. A lone phrase's are left as they are.
+    """Combine votes [phrases, N], the latest phrase first, into one for each chunk [N]. One phrase's are unchanged.
 
-    Of a long question and its instructions, one phrase says what is wanted. Averaging would drown it, as some chunks
+    In a long question with instructions, only one phrase says what is wanted. Averaging would drown it, as some chunks
     draw a little attention from every phrase. So a vote counts by how much it stands out among that chunk's votes.
     """
     votes = votes * (votes / np.maximum(votes.sum(axis=0), TINY)) ** 2
     totals = np.maximum(votes.sum(axis=1), TINY)
-    weights = np.sqrt(totals[0] / totals) * FADING ** np.arange(len(votes))  # half way to an equal say for each
+    weights = np.sqrt(totals[0] / totals) * FADING ** np.arange(len(votes))  # sqrt partly evens out their totals
     return (votes * weights[:, None]).max(axis=0)
 
 
@@ -33,7 +33,7 @@ class Scan(Policy):
         return length // 1024  # a scan reads every key, so its cost per token stays flat only if it gets rarer
 
     def scores(self, evidence: Evidence) -> np.ndarray:
-        """The queries are scanned a phrase at a time, so the scratch is the same for a question of any length."""
+        """Scan a *phrase* of `settings.recent` queries at a time, so the scratch does not grow with the question."""
         count, size = evidence.queries.shape[1], evidence.settings.recent
         phrases = [slice(max(stop - size, 0), stop) for stop in range(count, 0, -size)]
         by_phrase = [self._votes(evidence, part) * ((part.stop - part.start) / min(size, count)) for part in phrases]
@@ -42,7 +42,7 @@ class Scan(Policy):
         return evidence.keeping_last_turn(np.maximum(votes, RUN_ON * np.concatenate([[0], votes[:-1]])))
 
     def _votes(self, evidence: Evidence, part: slice) -> np.ndarray:
-        """Two passes, since a chunk's share of the attention is known only once every chunk has been seen -> [N]."""
+        """One phrase's votes [N]. It takes two passes, as a chunk's share is known only once all have been seen."""
         device, (log_mass, log_totals) = evidence.device, self._attend(evidence, part)
         log_votes = [
             device.download(evidence.ops.scan_votes(group, log_totals, SHARPNESS))
@@ -58,7 +58,7 @@ class Scan(Policy):
         """
         device, ops, (layers, recent, heads, size) = evidence.device, evidence.ops, evidence.queries[:, part].shape
         frequencies = device.upload(np.array(evidence.paged.frequencies, np.float32))
-        q = evidence.queries[:, part].swapaxes(0, 1).reshape(recent, layers * heads, size)  # as the keys lie
+        q = evidence.queries[:, part].swapaxes(0, 1).reshape(recent, layers * heads, size)  # laid out like the keys
         q = ops.rope(q, device.upload(DISTANCE - evidence.query_positions[part]), frequencies)
 
         self._scratch = with_room(self._scratch, evidence, (evidence.settings.recent, layers * heads))

@@ -83,7 +83,7 @@ class TreeCache:
         self._paths = self._batch[3 : 3 + count, :count]
 
     def show_path(self, nodes: list[int]) -> Array:
-        """The nodes on the device, always in the same place, so that one CUDA graph serves all paths of a length."""
+        """Upload a path's nodes, always to the same buffer, so that one CUDA graph serves all paths of a length."""
         self._cache.device.write(path := self._kept[: len(nodes)], np.array(nodes, np.int32))
         return path
 

@@ -32,7 +32,7 @@ def make_stepper(model: Model, settings: Settings, proposer: object, gate: Gate,
 
 
 def saved_proposer(name: str | None) -> object:
-    """The proposer of a snapshot whose loader gives none."""
+    """The proposer for a snapshot that is loaded without one. Only the pool's drafting can be restored by name."""
     if name and name != PoolDraft.__name__:
         raise KVFlashError(f"it was saved with the proposer {name}; give it (proposer=, --speculate)")
     return PoolDraft() if name else False
@@ -88,7 +88,7 @@ class Speculator(Stepper):
         self.proposer.reset(context)
 
     def state(self, context: ContextView) -> tuple[dict[str, Any], Tensors]:
-        """For a snapshot. A gate's timings are left out, as they belong to one machine."""
+        """What a snapshot keeps of speculation. A gate's timings are left out, as they belong to one machine."""
         self.verifier.settle()
         details = {"proposer": self.proposer.name, "tree": self.tree, "taps": self.proposer.taps}
         return details, self.proposer.state(context)

@@ -23,7 +23,7 @@ def _repeat(cache: ChainCache | TreeCache, rows: slice | Array) -> None:
 
 
 class Verifier:
-    """Adds tokens to a sequence by way of guesses. The forward pass is the ordinary one, handed another cache.
+    """Verifies guesses, and adds the accepted ones to a sequence. It runs the ordinary forward pass on another cache.
 
     Between `verify` and `forget` it holds the tree, and the path through it that has been accepted so far.
     """
@@ -70,7 +70,7 @@ class Verifier:
             return
         size, guesses = len(self._tree.tokens), self._guess_cache
         with uninterrupted():
-            if guesses.calls and len(nodes) < size:  # a chain that is accepted whole has done it all
+            if guesses.calls and len(nodes) < size:  # a chain accepted whole needs no replay
                 self._cache.show_batch(self._start + self._settled, [self._tree.tokens[node] for node in nodes])
                 if isinstance(guesses, TreeCache):
                     self._replay(("keep a path", size, len(nodes)), partial(_repeat, guesses, guesses.show_path(nodes)))

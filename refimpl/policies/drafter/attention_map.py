@@ -1,4 +1,4 @@
-"""Where a sequence's latest queries look, among all its keys, resident or not."""
+"""The attention weights of a sequence's latest queries over all its keys, resident or not."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ def attention_map(sequence: Sequence, recent: int, rope: bool) -> Iterator[np.nd
 
 
 def _logits(sequence: Sequence, recent: int, rope: bool) -> list[list[np.ndarray]]:
-    """scale * q k, per layer and per batch of chunks: [H, W, keys]. They grow with the text, so they go to the host."""
+    """scale * q k, per layer and per group of chunks: [H, W, keys]. They grow with the text, so they go to the host."""
     device, paged, length = sequence.device, sequence.cache.paged, len(sequence.tokens)
     heads, queries = paged.heads, list(sequence.latest_queries(recent))
     if not rope:

@@ -13,7 +13,7 @@ from refimpl.support.errors import KVFlashError, token_ids
 def translate(
     ids: list[int], tokenizer: Tokenizer | None, vocab_size: int, drafter: Model, chunk: int
 ) -> tuple[list[int], np.ndarray]:
-    """The drafter's ids for a target's, and for each the target's chunk whose text holds its midpoint: [S]."""
+    """The target's ids in the drafter's vocabulary, and for each new id the target's chunk that it falls in: [S]."""
     unchanged = ids, np.arange(len(ids)) // chunk
     if tokenizer is None or drafter.tokenizer is None:
         if vocab_size != drafter.vocab_size:
@@ -34,7 +34,7 @@ def translate(
 
 
 def _tagged(text: str, ids: list[int], tokenizer: Tokenizer) -> str:
-    """With tags at the target's real markers, so that one which a user spelled is text to the drafter too."""
+    """The text with the target's real special tokens tagged, so that one a user typed stays text for the drafter."""
     cuts = [index for index, id_ in enumerate(ids) if id_ in tokenizer.markers]
     offsets, done = [], 0
     for start, stop in pairwise([0, *cuts]):

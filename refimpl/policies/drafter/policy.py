@@ -20,7 +20,7 @@ from refimpl.support.tensor_file import Tensors, nest, unnest
 
 class Drafter(Policy):
     def __init__(self, drafter: Model | Callable[[], Model]) -> None:
-        """A function is called for the model at the first reselect that needs it."""
+        """`drafter` is a model, or a function that loads one at the first reselect that needs it."""
         self._drafter = drafter if callable(drafter) else checked_drafter(drafter)
         self._reader: Reader | None = None
         self._rewound = False  # since the reader last read
@@ -39,11 +39,11 @@ class Drafter(Policy):
             self._reader.reset()
 
     def rewind(self, length: int) -> None:
-        """The reader finds its own way back, when it is next shown the text."""
+        """Only note the rewind. The reader rewinds itself when it next compares its text with the target's."""
         self._rewound = True
 
     def state(self) -> Tensors:
-        """Nothing while the reader holds text that was taken back. Reading all again gives it the same bits."""
+        """The reader's state, or nothing if it holds rewound text. Rereading from scratch gives the same bits."""
         if self._reader is None or self._rewound or not self._reader.sequence.tokens:
             return {}
         model, settings = self._reader.sequence.model, self._reader.sequence.settings
@@ -64,7 +64,7 @@ class Drafter(Policy):
         return self._drafter
 
     def _reader_for(self, target: Settings) -> Reader:
-        """With a pool like the target's, so that the drafter's device memory does not grow with the text either."""
+        """The reader, with a pool like the target's, so that its device memory does not grow with the text either."""
         settings = replace(target, max_ctx=self._model().max_ctx, exact=False)
         if self._reader is None or self._reader.sequence.settings != settings:
             self._reader = Reader(self._model(), settings)

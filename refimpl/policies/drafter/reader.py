@@ -11,7 +11,7 @@ QUERIES = 8  # how many of the text's last tokens say what it is looking for
 
 
 class Reader:
-    """A sequence that is never reselected, so its pool is `lru`.
+    """The drafter's own sequence. It is never reselected, so its pool is `lru`.
 
     It always resumes at the start of a batch. Its batches are then the same however the text arrived,
     and so are its keys, bit for bit. The price is that the unfinished batch is read again each time.
@@ -22,7 +22,7 @@ class Reader:
         self._marks = [START]  # rings and recurrent state can go back only to a mark
 
     def read(self, ids: list[int]) -> None:
-        """Hold exactly these ids, with the queries of the last few."""
+        """Rewind or feed until the sequence holds these ids, and the queries of the last few."""
         sequence, batch = self.sequence, self.sequence.settings.batch_positions
         if len(ids) > sequence.settings.max_ctx:
             raise KVFlashError(
@@ -52,13 +52,13 @@ class Reader:
         self._marks = [START, self.sequence.mark()]
 
     def _go_back(self, length: int) -> None:
-        """To the latest mark at or before `length`."""
+        """Rewind to the latest mark at or before `length`."""
         self._marks = [mark for mark in self._marks if mark.length <= length]
         self.sequence.rewind(self._marks[-1])
 
 
 def thinning_back_from(last: int) -> set[int]:
-    """The last two multiples of each power of two: 21 -> 21, 20, 18, 16, 8, 0.
+    """Where to keep marks: the last two multiples of each power of two, as in 21 -> 21, 20, 18, 16, 8, 0.
 
     With marks there, few are kept, and a rewind rereads at most about three times what it takes back.
     """

@@ -13,7 +13,7 @@ class Bookmark:
         self._mark = Mark(0, [], {}, None, {})
 
     def unchanged(self, sequence: Sequence, read: Ids[int]) -> int:
-        """How many of the tokens `read` the text still starts with. Then the bookmark moves to the text's end."""
+        """The length of the prefix that `read` still shares with the text. The bookmark then moves to its end."""
         sure = min(self._mark.length, len(read)) if self._mark in sequence.marks else 0
         self._mark = Mark(len(sequence.tokens), [], {}, None, {})
         sequence.marks.add(self._mark)

@@ -1,4 +1,4 @@
-"""A DFlash draft model guesses a whole block in one pass, from what the target's layers made of the text."""
+"""A DFlash draft model guesses a whole DFlash block of tokens in one pass, from the target's hidden states."""
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class DFlash(Proposer):
             )
 
     def _logits(self, context: ContextView, root: int, n: int) -> np.ndarray:
-        """[up to n, V]."""
+        """The draft model's logits for the tokens after the root: [up to n, V]."""
         self.reset(context)
         context.sequence.next_logits()  # refuses an empty context, which has no features
         (root,) = token_ids([root], context.model.vocab_size)

@@ -10,7 +10,7 @@ from refimpl.decoding.speculation.proposers.bookmark import Bookmark
 from refimpl.decoding.speculation.proposers.proposer import ContextView, Proposer
 from refimpl.sequence import Sequence
 
-SHORTEST, LONGEST = 3, 12  # tokens that must match, and beyond which a longer match is no better
+SHORTEST, LONGEST = 3, 12  # tokens: the shortest match that counts, and the longest that is looked for
 BUCKETS, CANDIDATES = 1 << 16, 4096  # of the hash table; and how many of a bucket's latest phrases are compared
 
 
@@ -42,7 +42,7 @@ class PhraseIndex:
         self._ends: defaultdict[int, array[int]] = defaultdict(lambda: array("i"))
 
     def follow(self, sequence: Sequence, root: int) -> None:
-        """Hold the sequence's text and then `root`."""
+        """Update the index to the sequence's text followed by `root`."""
         kept = self._bookmark.unchanged(sequence, self.text)
         while len(self.text) > kept:
             self._last_bucket().pop()

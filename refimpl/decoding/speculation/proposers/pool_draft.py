@@ -1,4 +1,4 @@
-"""In exact mode a pass waits for the absent chunks, whatever its tokens. So the pool guesses, and one pass verifies."""
+"""Self-speculation for exact mode: guess from the pool alone, so that one streamed pass can verify several tokens."""
 
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
@@ -8,22 +8,22 @@ from refimpl.decoding.sampling import Sampler
 from refimpl.decoding.speculation.proposers.proposer import ContextView, Proposer
 from refimpl.sequence import Sequence
 
-LINK_SLOWDOWN = 30  # a byte takes about this many times as long to cross to a GPU as a step takes to read it there
-FADING = 0.9  # of the counts of right and wrong guesses, at each round
+LINK_SLOWDOWN = 30  # about how many times slower PCIe is than a GPU's own memory
+FADING = 0.9  # the counts of right and wrong guesses decay by this at each round
 
 
 @dataclass
 class Request:
     """How the drafts of one call of `generate` have fared. It starts afresh, as it would after a snapshot."""
 
-    sampler: Sampler = field(default_factory=Sampler)  # with its draw at each position, a sampled guess can be right
+    sampler: Sampler = field(default_factory=Sampler)  # the target's own, so that sampled guesses can match
     right: float = 0.0
     wrong: float = 0.0
     start: int = 0  # the position of the last round's first guess
     guesses: list[int] = field(default_factory=list)
 
     def acceptance(self, outcome: list[int]) -> float:
-        """The chance that a guess is right, given the tokens from `start` on. With no news it drifts back to 0.8."""
+        """Estimate the acceptance rate, given the real tokens from `start` on. With no guesses it drifts to 0.8."""
         right = shared_length(self.guesses, outcome)
         self.right = FADING * self.right + right
         self.wrong = FADING * self.wrong + (right < len(self.guesses))
@@ -31,14 +31,14 @@ class Request:
 
 
 def best_length(acceptance: float, step_cost: float, most: int) -> int:
-    """The number of guesses that yields the most tokens for its time. `step_cost` is a guess's, in passes."""
+    """The number of guesses that yields the most tokens per second. One guess costs `step_cost` passes."""
     return max(range(most + 1), key=lambda n: (1 - acceptance ** (n + 1)) / (1 + n * step_cost))
 
 
 class PoolDraft(Proposer):
     """The model as its own proposer, reading the resident chunks alone. Verifying then writes the true rows.
 
-    A round's length follows from bytes and from the recent acceptance, never from a clock, so runs repeat.
+    The number of guesses depends on byte counts and recent acceptance, never on a clock, so runs are reproducible.
     """
 
     max_guesses = 5  # each costs a step, and the later ones are seldom reached

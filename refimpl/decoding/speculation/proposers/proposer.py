@@ -31,8 +31,7 @@ class ContextView(Protocol):
 class Proposer:
     """A source of guesses. Write `propose`, and for trees `probabilities(context, root, n)` -> [up to n, V].
 
-    `root` is the root of the guesses: the token that has just been chosen. Every method is given the context, so one
-    proposer can serve several.
+    `root` is the token that has just been chosen. Every method gets the context, so one proposer can serve several.
     """
 
     max_guesses = 15
@@ -54,7 +53,7 @@ class Proposer:
         return {}
 
     def restore(self, context: ContextView, state: Tensors) -> None:
-        """Take back what `state` gave."""
+        """Load what `state` returned."""
 
 
 class CheckedProposer(Proposer):
@@ -69,7 +68,7 @@ class CheckedProposer(Proposer):
         self.gives_probabilities = callable(getattr(inner, "probabilities", None))
 
     def propose(self, context: ContextView, root: int, n: int) -> list[int]:
-        """A guess that is no token is just a wrong guess, so the chain ends before it."""
+        """The guesses up to the first that is no valid token id. That one counts as wrong, not as an error."""
 
         def is_token(guess: Any) -> bool:
             return isinstance(guess, Integral) and 0 <= int(guess) < context.model.vocab_size

@@ -14,7 +14,7 @@ from refimpl.support.tensor_file import Tensors
 
 
 class SmallModel(Proposer):
-    """A second model as a proposer, in an `lru` pool like the target's. It takes its own guesses back."""
+    """A small draft model as a proposer, in an `lru` pool like the target's. It rewinds after each round."""
 
     max_guesses = 5  # each costs it a pass, and the later ones are seldom reached
 
@@ -28,7 +28,7 @@ class SmallModel(Proposer):
         return [int(logits.argmax()) for logits in self._greedy_logits(context, root, n)]
 
     def probabilities(self, context: ContextView, root: int, n: int) -> np.ndarray:
-        """[n, V], each depth's along its own likeliest chain."""
+        """The draft model's distribution at each step of its own greedy chain: [n, V]."""
         return softmax(np.array(self._greedy_logits(context, root, n)))
 
     def reset(self, context: ContextView) -> None:
@@ -46,7 +46,7 @@ class SmallModel(Proposer):
     def _greedy_logits(self, context: ContextView, root: int, n: int) -> list[np.ndarray]:
         sequence, text, size = self._sequence_of(context), context.sequence.tokens, context.model.vocab_size
         kept = self._bookmarks.setdefault(context, Bookmark()).unchanged(context.sequence, sequence.tokens)
-        # The two models may pad their vocabularies differently. No token has a padding id, so any other will do for it.
+        # The two models may pad their vocabularies differently. Padding ids spell nothing, so 0 can stand in.
         news = [id_ if id_ < self.model.vocab_size else 0 for id_ in [*text[kept:], root]]
         if news[: len(sequence.tokens) - kept] != sequence.tokens[kept:]:  # the target has been rewound
             sequence.reset()
