@@ -94,7 +94,8 @@ def test_schedule_holds_for_any_proposer(model, case, accuracy, tree, seed):
         assert_close(*(model.device.download(read(each)) for each in (context, plain)), tolerance=1e-3)
     stats = context.stats
     assert (stats.page_outs, stats.page_ins) == (plain.stats.page_outs, plain.stats.page_ins)
-    assert stats.rounds > 0 and (accuracy < 1 or stats.accepted > 0) and (accuracy > 0 or stats.accepted == 0)
+    if pool["chunk"] > 1:  # guesses stop short of the next chunk
+        assert stats.rounds > 0 and (accuracy < 1 or stats.accepted > 0) and (accuracy > 0 or stats.accepted == 0)
 
 
 @pytest.mark.parametrize("exact", [False, True])
