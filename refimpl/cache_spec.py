@@ -24,7 +24,7 @@ class Paged:
     """Full attention. Its keys and values grow with the text, so they live in the pool."""
 
     heads: Heads
-    frequencies: tuple[float, ...]  # RoPE's, so that a policy can turn a key to another position
+    frequencies: tuple[float, ...]  # this layer's RoPE's, so that a policy can turn a key to another position
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 from refimpl.cache.snapshot import Snapshot, open_snapshot, write_snapshot
 from refimpl.decoding.gates import make_gate
 from refimpl.decoding.sampling import Penalties, Sampler
+from refimpl.decoding.speculation.proposers.pool_draft import drafts_can_pay
 from refimpl.decoding.speculation.speculator import make_stepper, saved_proposer
 from refimpl.defaults import default_policy, default_proposer, sized_settings
 from refimpl.models.model import Model, checked_model
@@ -61,7 +62,7 @@ class Context:
 
     pool            slots on the device, a multiple of `chunk`; None is the full cache. "auto" is the full cache if it
                     fits and otherwise the largest pool that does, but under a named policy it is 768
-    policy          "lru", "qk", "drafter", "scan", or an object like `Policy`
+    policy          "lru", "qk", "drafter", "scan", "attention" (for exact mode), or an object like `Policy`
     kv              "f32", "f16", "q8_0", "q4_0" or "tq3_0"; None is the device's default
     chunk           the positions that are paged together
     sinks, tail     how many chunks stay resident at the start of the text, and before the one being written
@@ -99,7 +100,7 @@ class Context:
     ) -> None:
         self.model = model
         others = {"chunk": chunk, "sinks": sinks, "tail": tail, "tau": tau, "placement_seed": placement_seed}
-        exact = policy is None and drafter is None if exact is None else exact
+        exact = policy in (None, "attention") and drafter is None if exact is None else exact
         self.settings = sized_settings(
             model, pool, exact, [drafter, proposer], kv=kv, max_ctx=max_ctx, batch=batch, **others
         )
@@ -107,6 +108,10 @@ class Context:
         if policy is None:
             policy = default_policy(self.settings, proposer) if drafter is None else "drafter"
         self._policy = make_policy(policy, drafter)
+        if self._policy.every_pass and not exact:
+            raise KVFlashError(
+                f"policy {self._policy.name} reads what only exact mode measures; give exact=True (--exact)"
+            )
         self._gate = make_gate(gate, proposer)
         self._stepper = make_stepper(model, self.settings, proposer, self._gate, tree)
         self.sequence = self._stepper.sequence
@@ -227,15 +232,17 @@ class Context:
                 if progress:
                     progress(length)
 
-        start, ending = len(ids) - probed, len(ids) - min(probed, self.settings.recent)
+        ending = len(ids) - min(probed, self.settings.recent)
+        start = ending if self._policy.every_pass else len(ids) - probed  # such a policy needs no probe
         prefill(ids[:start])
-        with self._whole_question(probed):
-            if probed:
+        with self._whole_question(len(ids) - start):
+            if probed and not self._policy.every_pass:
                 self._reselect(upcoming=ids[start:])
             for stop in reversed(range(ending, start, -self.settings.chunk)):
                 prefill(ids[max(stop - self.settings.chunk, start) : stop])
                 self.keep_best(self.scores)  # each chunk that a long question opens evicts one that was recalled for it
-            prefill(ids[ending:])
+            with self.sequence.cache.measuring(self._follows_attention):
+                prefill(ids[ending:])
         return np.array(rows) if all_logits else self.model.device.download(self.sequence.logits)
 
     def generate(
@@ -281,7 +288,7 @@ class Context:
     def keep_best(self, scores: dict[int, float]) -> None:
         """Reselect by scores that a policy gave earlier. A chunk that has none ranks last."""
         self._stepper.drop_guesses()
-        if scores and not self.sequence.table.all_resident:
+        if scores and not (self.sequence.table.all_resident or self._policy.every_pass):
             interval, chunks = self._interval(), range(self.sequence.table.chunks)
             with uninterrupted():
                 self.sequence.pager.reselect([scores.get(chunk, np.nan) for chunk in chunks], lookahead=True)
@@ -346,7 +353,7 @@ class Context:
         self, max_tokens: int, sampler: Sampler, penalties: Penalties, stop_ids: frozenset[int]
     ) -> Iterator[int]:
         self.stop_reason = None
-        self._stepper.begin(max_tokens, sampler)
+        self._stepper.begin(max_tokens, sampler, penalties)
         for wanted in range(max_tokens, 0, -1):
             if len(self) == self.settings.max_ctx:
                 self.stop_reason = "max_ctx"
@@ -360,6 +367,12 @@ class Context:
     def _step(self, sampler: Sampler, penalties: Penalties, wanted: int) -> int:
         """Choose a token, reselect if that is due, and run the token."""
         token = sampler.choose(penalties.apply(self.sequence.next_logits(), self.sequence.tokens), position=len(self))
+        if self._policy.every_pass:
+            if (following := self._follows_attention) and not self._stepper.has_guessed(token):
+                self._reselect(upcoming=[])
+            with self.sequence.cache.measuring(following):
+                self._stepper.run(self, token, room=wanted)
+            return token
         if self._countdown == 0:
             self._reselect(upcoming=[])
         with self._counting_down() as countdown:
@@ -380,12 +393,17 @@ class Context:
             if scores is not None:
                 self.sequence.pager.reselect(scores.tolist(), lookahead=bool(upcoming))
                 self._reselects += 1
-            self._restart_countdown(interval)
+            if not self._policy.every_pass:
+                self._restart_countdown(interval)
+
+    @property
+    def _follows_attention(self) -> bool:
+        return self._policy.every_pass and drafts_can_pay(self.sequence)
 
     @contextmanager
     def _whole_question(self, count: int) -> Iterator[None]:
         """Rewind a half-read question on failure. The policy's scores and state would reveal its unread part."""
-        seen = count and self._policy.scoring and not self.sequence.table.all_resident
+        seen = count and self._policy.scoring and not self._policy.every_pass and not self.sequence.table.all_resident
         mark = self.sequence.mark(far=count > self.settings.recent) if seen else None
         try:
             yield

@@ -41,5 +41,7 @@ def default_proposer(model: Model, settings: Settings) -> PoolDraft | None:
 
 
 def default_policy(settings: Settings, proposer: object) -> str:
-    """`scan`, unless residency cannot matter: in exact mode it matters only while the pool drafts."""
-    return "lru" if settings.exact and not isinstance(proposer, PoolDraft) else "scan"
+    """In exact mode the resident chunks matter only to a draft that reads them. Otherwise no scores are needed."""
+    if not settings.exact:
+        return "scan"
+    return "attention" if isinstance(proposer, PoolDraft) else "lru"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -12,6 +12,7 @@ import numpy as np
 from refimpl.cache.footprint import cache_bytes
 from refimpl.cache.model_cache import ModelCache, Watcher
 from refimpl.cache.recent import NO_TAPS, Recent, Taps
+from refimpl.cache.shares import NO_SHARES, faded
 from refimpl.models.model import Model, checked_model
 from refimpl.ops.types import Array
 from refimpl.paging.host_store import HostStore
@@ -71,6 +72,7 @@ class Mark:
     scores: dict[int, float]
     logits: np.ndarray | None
     buffers: dict[str, Array]
+    shares: np.ndarray = field(default_factory=NO_SHARES.copy)
 
 
 START = Mark(0, [], {}, None, {"recurrent": np.zeros((), np.float32)})  # the empty text
@@ -103,6 +105,7 @@ class Sequence:
         self.marks: WeakSet[Mark] = WeakSet()  # those that can still be rewound to
         self.tokens: list[int] = []
         self.logits: Array | None = None  # for the next token, on the device, where it is sampled: [V]
+        self.shares = NO_SHARES  # each chunk's, of recent attention, where that was measured: [up to N]
 
     @property
     def table(self) -> PageTable:
@@ -112,7 +115,7 @@ class Sequence:
         with uninterrupted():
             self.cache.reset()
             self.marks.clear()
-            self.tokens, self.logits = [], None
+            self.tokens, self.logits, self.shares = [], None, NO_SHARES
 
     def next_logits(self) -> Array:
         if self.logits is None:
@@ -153,10 +156,16 @@ class Sequence:
             logits = last.copy()  # a CUDA graph overwrites its output at the next replay
             if rows is not None:
                 rows += [*self._logits_of(hidden[:-1]), self.device.download(logits)]
+            shares = self.measured_shares()
             with uninterrupted():
                 self.cache.commit_batch()
+                self.shares = self.shares if shares is None else faded(self.shares, shares)
                 self.tokens += ids
                 self.logits = logits
+
+    def measured_shares(self) -> np.ndarray | None:
+        """Of the pass that has just run, for the chunks that were complete before it: [T, chunks]."""
+        return self.cache.meter.take(len(self.tokens) // self.settings.chunk) if self.cache.meter else None
 
     def mark(self, far: bool = True) -> Mark:
         """A point to rewind to. A `far` mark copies the rings and the recurrent state to the host. A near one allows
@@ -168,7 +177,9 @@ class Sequence:
         else:
             copies = {"recurrent": buffers["recurrent"].copy()}
         logits = None if self.logits is None else self.device.download(self.logits)
-        self.marks.add(mark := Mark(len(self.tokens), self.table.resident(), self.table.scores, logits, copies))
+        self.marks.add(
+            mark := Mark(len(self.tokens), self.table.resident(), self.table.scores, logits, copies, self.shares)
+        )
         return mark
 
     def check_mark(self, mark: object) -> None:
@@ -181,6 +192,7 @@ class Sequence:
             self.pager.rewind(mark.length, mark.resident, mark.scores)
             self._write_buffers(mark.buffers)
             del self.tokens[mark.length :]
+            self.shares = mark.shares
             self.marks -= {later for later in self.marks if later.length > mark.length}
             self.logits = None if mark.logits is None else self.device.upload(mark.logits)
 
@@ -214,7 +226,7 @@ class Sequence:
 
     def state(self) -> Tensors:
         """All that a snapshot needs. The chunks are fetched as they are written, so write it at once."""
-        buffers = self.cache.saved_buffers()
+        buffers = self.cache.saved_buffers() | ({"shares": self.shares} if self.shares.size else {})
         logits = np.empty(0, np.float32) if self.logits is None else self.device.download(self.logits)
         return {"tokens": np.array(self.tokens, np.int32), "logits": logits, **buffers, **pager_state(self.pager)}
 
@@ -224,10 +236,13 @@ class Sequence:
         self.check_room(len(tokens))
         logits = self.device.upload(expect(state, "logits", np.float32, (self.model.vocab_size,))) if tokens else None
         buffers = {name: expect(state, name, own.dtype, own.shape) for name, own in self.cache.fixed_buffers().items()}
+        shares = expect(state, "shares", np.float32) if "shares" in state else NO_SHARES
+        if len(shares) > len(tokens) // self.settings.chunk:
+            raise KVFlashError("it has shares of attention for chunks that it lacks")
         with uninterrupted():
             restore_pager(self.pager, state, len(tokens))
             self._write_buffers(buffers)
-            self.tokens, self.logits = tokens, logits
+            self.tokens, self.logits, self.shares = tokens, logits, shares
 
     @contextmanager
     def atomic_batch(self, count: int) -> Iterator[None]:

@@ -38,6 +38,14 @@ from refimpl.paging import host_store, staging
 from refimpl.policies import host_rows
 from refimpl.policies.registry import make_policy
 
+
+def mode(exact, policy, model):
+    """In exact mode, "scan" stands for what a GPU does by default: the pool drafts, and follows the attention."""
+    if exact and policy == "scan":
+        return {"proposer": load_proposer("pool", model)}
+    return under(policy, model) | {"exact": exact}
+
+
 NO_REWINDS = {"rewind": 0}
 
 
@@ -58,7 +66,7 @@ def test_round_trip(model, pool, witness, seed):
     500, least={"default sizes": 0.006}, policy=every_policy, seed=seeds, exact=st.sampled_from([False, False, True])
 )
 def test_relocation(model, pool, script, witness, policy, seed, exact):
-    options, unshuffled = pool | under(policy, model) | {"exact": exact}, Witness()
+    options, unshuffled = pool | mode(exact, policy, model), Witness()
     plain = unshuffled.watching(Context(model, **options | {"placement_seed": None}))
     tries = (Context(model, **options | {"placement_seed": seed + more}) for more in range(20))
     shuffled = next((context for context in tries if context.sequence.table.free[0] != 0), None)
@@ -122,7 +130,14 @@ def assert_sampled_from_these_logits(tokens, logits, played):
 GUESSING = st.sampled_from(["the pool", "nobody", "the pool", "a model", "a model's trees"])
 
 
-@guarantee(250, MOSTLY_F32, {"verified": 0.25}, policy=every_policy, guessing=GUESSING, stop=st.integers(0, 6))
+@guarantee(
+    250,
+    MOSTLY_F32,
+    {"verified": 0.25},
+    policy=st.just("attention") | every_policy,
+    guessing=GUESSING,
+    stop=st.integers(0, 6),
+)
 def test_exact_is_the_full_cache(model, pool, script, witness, tmp_path, monkeypatch, policy, guessing, stop):
     """Through eviction, late copies, speculation, sampling, pins, rewinds and a snapshot."""
     monkeypatch.setattr(host_store, "SLAB_CHUNKS", 5)  # so that a streamed piece is gathered from several slabs
@@ -190,7 +205,7 @@ def test_bound(model, pool, witness, monkeypatch, policy, more_chunks, exact):
         assert context.stats.pool_bytes == pool["pool"] * cost.per_token
         buffers = [*cache.fixed_buffers().values(), cache.recurrent.buffer]
         buffers += [each.memory for each in (cache.pager.pool, *cache.staging.halves)]
-        buffers += [half.memory for half in cache.streamer.halves] if exact else []
+        buffers += [*(half.memory for half in cache.streamer.halves), *cache.meter.buffers] if exact else []
         assert cost.streaming <= context.stats.pool_bytes
         assert sum(buffer.nbytes for buffer in buffers) == context.stats.pool_bytes + cost.fixed
 
@@ -250,7 +265,7 @@ def test_resume(model, pool, script, witness, tmp_path, monkeypatch, policy, exa
     script = [Pin(5, 6), Feed(first, 3), *script]
     stop %= len(script)
     with late_copies(model, monkeypatch):
-        unbroken, saved = (Context(model, exact=exact, **under(policy, model), **pool) for _ in range(2))
+        unbroken, saved = (Context(model, **mode(exact, policy, model), **pool) for _ in range(2))
         play(witness.watching(unbroken), script[:stop])
         play(saved, script[:stop])
         saved.save(tmp_path / "snapshot")
@@ -268,7 +283,7 @@ def test_resume(model, pool, script, witness, tmp_path, monkeypatch, policy, exa
 def test_a_rewind_leaves_no_trace(model, pool, script, witness, policy, exact, detour, parked):
     """However far it goes: past the window, past the tail, and past reselects. Nor does setting the text aside."""
     prompt, rest = script[0]._replace(lookahead=False), [Feed(7, 1, lookahead=True), *script[1:]]
-    direct, returned = (Context(model, exact=exact, **under(policy, model), **pool) for _ in range(2))
+    direct, returned = (Context(model, **mode(exact, policy, model), **pool) for _ in range(2))
     play(direct, [prompt])
     play(witness.watching(returned), [prompt])
     mark, far = returned.mark(), [Feed(pool["pool"] + 9, 9, lookahead=True), *detour.steps]
@@ -286,7 +301,7 @@ def test_a_rewind_leaves_no_trace(model, pool, script, witness, policy, exact, d
 
 @guarantee(20, policy=every_policy, exact=st.booleans())
 def test_a_reset_context_is_a_new_one(model, pool, script, witness, policy, exact):
-    used, new = (Context(model, exact=exact, **under(policy, model), **pool) for _ in range(2))
+    used, new = (Context(model, **mode(exact, policy, model), **pool) for _ in range(2))
     play(used, [Pin(9, 10), Feed(pool["pool"] + 30, 5, lookahead=True), Generate(3)])
     assert used.stats.page_outs
     used.reset()

@@ -22,8 +22,8 @@ from cuda_kernels.ops.rope import rope
 from cuda_kernels.ops.rotation import rotate
 from cuda_kernels.ops.routing import route
 from cuda_kernels.ops.rows import get_rows
-from cuda_kernels.ops.scanning import scan_chunks
-from cuda_kernels.ops.scoring import key_means, scan_totals, scan_votes
+from cuda_kernels.ops.scanning import chunk_masses, scan_chunks
+from cuda_kernels.ops.scoring import add_shares, key_means, scan_totals, scan_votes
 from cuda_kernels.ops.storing import set_rows
 from cuda_kernels.ops.tree import tree_attend, tree_conv, tree_delta_rule
 from refimpl import ops as definitions

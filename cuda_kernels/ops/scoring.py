@@ -80,3 +80,20 @@ def scan_votes(log_mass: Array, log_totals: Array, power: float) -> Array:
     out, flat = empty(chunks), (log_mass.reshape(chunks, log_totals.size), log_totals.reshape(-1))
     launch(scan_votes_kernel, (chunks,), threads_for(log_totals.size, most=1024), *flat, float(power), out)
     return out
+
+
+@cuda.jit
+def add_shares_kernel(shares: Array, log_mass: Array, log_totals: Array) -> None:
+    (chunks, tokens, heads), (_, index) = log_mass.shape, element()
+    if index < chunks * tokens:
+        (chunk, token), total = divmod(index, tokens), ZERO
+        for head in range(heads):
+            total += math.exp(log_mass[chunk, token, head] - log_totals[token, head])
+        shares[chunk, token] += total / float32(heads)
+
+
+def add_shares(shares: Array, log_mass: Array, log_totals: Array) -> None:
+    """[N, T], [N, T, H], [T, H]."""
+    chunks, tokens, _ = expect("log_mass", log_mass, (None, *expect("log_totals", log_totals, (None, None))))
+    expect("shares", shares, (chunks, tokens))
+    launch_per_element(add_shares_kernel, 1, chunks * tokens, shares, log_mass, log_totals)

@@ -8,6 +8,7 @@ from refimpl.cache.model_cache import paged_layers
 from refimpl.cache.recent import recent_rows
 from refimpl.cache.recurrent import state_size
 from refimpl.cache.ring import ring_blocks, ring_format
+from refimpl.cache.shares import meter_floats
 from refimpl.cache_spec import LayerMemory, Recurrent, Sliding
 from refimpl.paging.page_table import smallest_pool
 from refimpl.paging.settings import Settings
@@ -27,10 +28,11 @@ class Footprint:
     scoring: int  # recent queries and the staging buffer
     spare: int  # the blocks that a wide batch needs
     streaming: int  # the double buffer of exact mode
+    shares: int  # and its measurements of attention
 
     @property
     def fixed(self) -> int:
-        return self.rings + self.recurrent + self.scoring + self.spare + self.streaming
+        return self.rings + self.recurrent + self.scoring + self.spare + self.streaming + self.shares
 
 
 def footprint(layout: Sequence[LayerMemory], settings: Settings) -> Footprint:
@@ -47,6 +49,7 @@ def footprint(layout: Sequence[LayerMemory], settings: Settings) -> Footprint:
         scoring=queries + 2 * group_chunks(chunk_keys, settings) * chunk_keys,
         spare=2 * settings.spare * chunk_keys,
         streaming=2 * piece * 2 * chunk_keys // len(layers),
+        shares=4 * sum(meter_floats(heads, settings)) if piece else 0,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from refimpl.cache.recent import NO_TAPS, Recent, Taps, recent_rows, stale_rows
 from refimpl.cache.recurrent import RecurrentState
 from refimpl.cache.ring import Ring
+from refimpl.cache.shares import ShareMeter
 from refimpl.cache_spec import LayerMemory, Paged, Recurrent, Shared, Sliding
 from refimpl.device import Device
 from refimpl.ops.formats.kv import FORMATS, KVFormat
@@ -17,7 +19,7 @@ from refimpl.paging.pager import Pager
 from refimpl.paging.pool import DeviceTable
 from refimpl.paging.settings import Settings
 from refimpl.paging.staging import Staging
-from refimpl.paging.streaming import Streamer
+from refimpl.paging.streaming import Streamer, piece_chunks
 from refimpl.paging.wide_batch import WideBatch
 from refimpl.support.errors import KVFlashError
 
@@ -45,8 +47,8 @@ def paged_layers(layout: Sequence[LayerMemory]) -> tuple[list[int], Paged]:
     layers = {index: memory for index, memory in enumerate(layout) if isinstance(memory, Paged)}
     if not layers:
         raise KVFlashError("this model has no full-attention layer, so there is nothing to page")
-    if len(set(layers.values())) > 1:
-        raise KVFlashError("this model's full-attention layers differ in heads or RoPE, and one pool needs them alike")
+    if len({(memory.heads, len(memory.frequencies)) for memory in layers.values()}) > 1:
+        raise KVFlashError("this model's full-attention layers differ in their heads, and one pool needs them alike")
     return list(layers), next(iter(layers.values()))
 
 
@@ -63,6 +65,9 @@ class ModelCache:
     ) -> None:
         self.device, self.ops, self._watcher, self.taps = device, device.ops, watcher, taps
         paged, self.paged = paged_layers(layout)
+        self.frequencies = np.array(
+            [each.frequencies for each in layout if isinstance(each, Paged)], np.float32
+        )  # [L, P]
         sliding = dict.fromkeys(memory for memory in layout if isinstance(memory, Sliding))
         self.pager = Pager(device, len(paged), self.paged.heads, settings)
         self._wide_batch: WideBatch | None = None  # while one runs
@@ -90,12 +95,15 @@ class ModelCache:
                 self.layers[layer] = self.layers[shared.source]._replace(query_index=None)
 
         self.streamer: Streamer | None = None
+        self.meter: ShareMeter | None = None
         self._paused = False  # while the pool drafts
         self._streamed: list[int] = []  # the layers that read paged rows, their own or another's
         if settings.exact and settings.pool:
             self._streamed = sorted(layer for layer, rows in self.layers.items() if rows.window is None)
             owners = [getattr(layout[layer], "source", layer) for layer in self._streamed]
-            self.streamer = Streamer(self.pager, self.paged.heads, [paged.index(owner) for owner in owners])
+            heads, order = self.paged.heads, [paged.index(owner) for owner in owners]
+            self.meter = ShareMeter(self.pager, heads, piece_chunks(len(paged), heads, settings))
+            self.streamer = Streamer(self.pager, heads, order, self.meter.see_absent)
 
     def begin_batch(self, ids: Sequence[int]) -> None:
         """Find slots for the next tokens. Each chunk that opens may evict another."""
@@ -169,6 +177,24 @@ class ModelCache:
             return None
         return self.streamer.attend(self._streamed.index(layer), q, positions)
 
+    def measure_shares(self, layer: int, q: Array, attended: Attended) -> None:
+        """Once a streaming layer has attended to everything."""
+        assert self.meter
+        is_first = layer == self._streamed[0]
+        self.device.unrecorded(partial(self.meter.end_layer, is_first, q, self.layers[layer].keys, attended))
+
+    @contextmanager
+    def measuring(self, wanted: bool) -> Iterator[None]:
+        """Inside the `with`, a short pass that streams measures each chunk's share, if that is `wanted`."""
+        if self.meter:
+            self.meter.wanted = wanted
+        try:
+            yield
+        finally:
+            if self.meter:
+                self.meter.wanted = False
+                self.meter.forget()
+
     @contextmanager
     def resident_only(self) -> Iterator[None]:
         """Turn streaming off inside the `with`, so that attention reads the pool alone."""
@@ -193,6 +219,7 @@ class ModelCache:
         q, resident = self.ops.rotate(q, rows.format.key_rotation), (rows.keys, rows.values, rows.listing.table)
         if so_far := self.attend_absent(layer, q, self.positions):
             self.ops.attend_more(so_far, q, *resident, self.positions, rows.scale)
+            self.measure_shares(layer, q, so_far)
             mixed = so_far.mixed
         else:
             mixed = self.ops.attend(q, *resident, self.positions, rows.scale, rows.window)

@@ -3,6 +3,7 @@
 The logits stay on their device: NumPy hands each call below to the library that owns the array.
 """
 
+import copy
 import math
 import secrets
 from numbers import Real
@@ -11,6 +12,16 @@ import numpy as np
 
 from refimpl.ops.types import Array
 from refimpl.support.errors import KVFlashError, whole_number
+
+
+def gumbel_noise(seed: int, position: int, like: Array) -> Array:
+    """float64 [V], on the device of `like` [V]. It is SplitMix64 over the token ids, so every device draws the same."""
+    key = np.random.SeedSequence([seed, position]).generate_state(1, np.uint64)[0]
+    x = np.full_like(like, 0x9E3779B97F4A7C15, dtype=np.uint64).cumsum() + key
+    for shift, multiplier in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]:
+        x = (x ^ x >> np.uint64(shift)) * np.uint64(multiplier)
+    uniform = ((x >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52  # never 0 or 1
+    return -np.log(-np.log(uniform))
 
 
 class Sampler:
@@ -34,14 +45,20 @@ class Sampler:
 
     def choose(self, logits: Array, position: int) -> int:
         """The token at `position`, from its logits [V]."""
-        best, top = logits.argmax(), logits.max()  # any NaN shows in `top`. A GPU queues both before we wait
+        best, top = self.scores(logits, position).argmax(), logits.max()  # a NaN wins this. Both are queued at once
         if not math.isfinite(float(top)):
             raise KVFlashError(f"the logits for position {position} are not finite; check the weights, or try kv f32")
+        return int(best)
+
+    def scores(self, logits: Array, position: int) -> Array:
+        """[V] -> [V], whose largest is the token. This is the *Gumbel-max trick*: add noise to the log-probabilities.
+
+        Similar logits give the same winner under the same noise, so a draft that uses it mostly agrees with its target.
+        """
         if self.temperature == 0:
-            return int(best)
-        cumulative = np.cumsum(self.probabilities(logits))
-        draw = np.random.default_rng([self.seed, position]).random()
-        return int(np.searchsorted(cumulative, draw * cumulative[-1], side="right"))
+            return logits
+        with np.errstate(divide="ignore", invalid="ignore"):  # tokens that are ruled out get minus infinity
+            return np.log(self.probabilities(logits)) + gumbel_noise(self.seed, position, like=logits)
 
     def probabilities(self, logits: Array) -> Array:
         """The distribution after temperature, then top-k, then top-p. [V] -> float64 [V]."""
@@ -68,6 +85,10 @@ class Penalties:
             raise KVFlashError(f"presence and frequency penalties go from -2 to 2, not {presence!r} and {frequency!r}")
         self._weights: tuple[float, ...] = float(repetition), float(presence), float(frequency)
         self._counted: int | None = None  # the tokens of the text that `_seen` and `_written` cover
+
+    def fork(self) -> "Penalties":
+        """A copy, for a draft to count its guesses in."""
+        return copy.deepcopy(self)
 
     def apply(self, logits: Array, tokens: list[int]) -> Array:
         """[V] -> [V]. Only the tokens that are new since the last call are counted."""

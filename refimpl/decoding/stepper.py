@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from refimpl.decoding.sampling import Sampler
+from refimpl.decoding.sampling import Penalties, Sampler
 from refimpl.sequence import Sequence
 from refimpl.support.tensor_file import Tensors
 
@@ -18,7 +18,11 @@ class Stepper:
         """Add the token. `room` is how many may be added before the request ends or a reselect is due."""
         self.sequence.run([token])
 
-    def begin(self, max_tokens: int, sampler: Sampler) -> None:
+    def has_guessed(self, token: int) -> bool:
+        """Whether `run` would add this token without a forward pass."""
+        return False
+
+    def begin(self, max_tokens: int, sampler: Sampler, penalties: Penalties) -> None:
         """A call of `generate` starts."""
 
     def settle(self) -> None:

@@ -1,5 +1,7 @@
 """Llama, and SmolLM2 and Mistral with it. Every layer is full attention, so every layer is paged."""
 
+from collections.abc import Callable
+
 from refimpl.cache_spec import Cache, Paged
 from refimpl.checkpoints.config import FULL, Config
 from refimpl.checkpoints.weights import Weights
@@ -20,7 +22,7 @@ class Attention:
         self.k_proj = Linear(weights.under("k_proj"), width, heads.kv_heads * heads.size, bias)
         self.v_proj = Linear(weights.under("v_proj"), width, heads.kv_heads * heads.size, bias)
         self.o_proj = Linear(weights.under("o_proj"), heads.query_heads * heads.size, width, output_bias)
-        self.rope = Rope(weights, rope)
+        self.rope: Callable[[Array, Array], Array] = Rope(weights, rope)
 
     def biases(self, config: Config) -> tuple[bool, bool]:
         """Whether the q, k and v projections have a bias, and whether the output projection has one."""

@@ -20,12 +20,14 @@ from refimpl.models.qwen3 import Qwen3
 from refimpl.models.qwen3_5 import Qwen35
 from refimpl.models.qwen3_5_moe import Qwen35Moe
 from refimpl.models.qwen3_moe import Qwen3Moe
+from refimpl.models.smollm3 import SmolLM3
 from refimpl.support.errors import FilePath, KVFlashError
 from refimpl.support.memory import format_bytes, total_host_memory
 
 FAMILIES: dict[str, type[Model]] = {
     "llama": Llama,
     "mistral": Llama,  # the first Mistral had a window in every layer, and is refused for it; the later ones have none
+    "smollm3": SmolLM3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,

@@ -18,7 +18,7 @@ from refimpl.ops.experts import mix_experts, route
 from refimpl.ops.hadamard import hadamard
 from refimpl.ops.linear import embed, gated_mlp, linear, linears
 from refimpl.ops.norms import rms_norm
-from refimpl.ops.partial_attention import attend_more
+from refimpl.ops.partial_attention import add_shares, attend_more, chunk_masses
 from refimpl.ops.rope import rope
 from refimpl.ops.rotation import rotate
 from refimpl.ops.rows import get_rows, set_rows
@@ -49,6 +49,8 @@ class Ops:
     rope = staticmethod(rope)
     rotate = staticmethod(rotate)
     route = staticmethod(route)
+    chunk_masses = staticmethod(chunk_masses)
+    add_shares = staticmethod(add_shares)
     scan_chunks = staticmethod(scan_chunks)
     scan_totals = staticmethod(scan_totals)
     scan_votes = staticmethod(scan_votes)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from refimpl.ops.attention import lined_up
+from refimpl.ops.formats.kv import FORMATS
 from refimpl.ops.types import Attended, BlockTable, Rows
 
 
@@ -33,3 +34,26 @@ def attend_alone(q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray, 
     total = weights.sum(axis=-1, keepdims=True)
     mixed, log_mass = weights @ v.swapaxes(0, 1) / total, top + np.log(total)
     return Attended(mixed.reshape(heads, tokens, size).swapaxes(0, 1), log_mass.reshape(heads, tokens).T)
+
+
+def chunk_masses(q: np.ndarray, keys: Rows, scale: float) -> np.ndarray:
+    """Each chunk's part of the softmax's denominator, as a log. q [T, H, D], the keys of N blocks -> [N, T, H].
+
+    Nothing is masked, so the result for a block that is not full means nothing.
+    """
+    (blocks, kv_heads, _, _), (tokens, heads, size) = keys.codes.shape, q.shape
+    grouped = (q * np.float32(scale)).swapaxes(0, 1).reshape(kv_heads, -1, size)  # [G, H / G * T, D]
+    with np.errstate(all="ignore"):  # such a block may hold anything
+        scores = grouped @ FORMATS[keys.format].decode(keys.codes, keys.scales).swapaxes(2, 3)  # [N, G, H / G * T, C]
+        top = scores.max(axis=-1, keepdims=True)
+        log_mass = top + np.log(np.exp(scores - top).sum(axis=-1, keepdims=True))
+    return log_mass.reshape(blocks, heads, tokens).swapaxes(1, 2)
+
+
+def add_shares(shares: np.ndarray, log_mass: np.ndarray, log_totals: np.ndarray) -> None:
+    """To `shares` [N, T], add each chunk's share of a query's attention, averaged over the heads.
+
+    `log_mass` [N, T, H] is from `chunk_masses`, and `log_totals` [T, H] is the same over all the keys.
+    """
+    with np.errstate(all="ignore"):
+        shares += np.exp(log_mass - log_totals).mean(axis=-1)

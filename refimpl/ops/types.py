@@ -17,6 +17,12 @@ class Rows(NamedTuple):
     codes: Array  # [B, G, C, D] of float32, float16 or int8; of uint8, D / 2 in q4_0 and 3 * D / 8 in tq3_0
     scales: Array  # float16 [B, G, C, D / 32]; the last axis is empty in f32 and f16
 
+    def of_heads(self, heads: slice) -> "Rows":
+        return Rows(self.format, self.codes[:, heads], self.scales[:, heads])
+
+    def of_blocks(self, blocks: slice) -> "Rows":
+        return Rows(self.format, self.codes[blocks], self.scales[blocks])
+
 
 class BlockTable(NamedTuple):
     """The page table as attention reads it: the chunks to attend to, in text order, and the block of each.

@@ -1,7 +1,7 @@
 """The host's copy of every chunk that has ever left the pool, byte for byte."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import pairwise
 
 import numpy as np
 
@@ -48,9 +48,11 @@ class HostStore:
 
     def runs(self, chunks: list[int]) -> Iterator[np.ndarray]:
         """These chunks' memory, in contiguous runs that can each be copied at once: each uint8 [N, block bytes]."""
-        for (slab, _), run in groupby(enumerate(chunks), lambda pair: (pair[1] // self._per_slab, pair[1] - pair[0])):
-            places = [chunk % self._per_slab for _, chunk in run]
-            yield self._slabs[slab][places[0] : places[-1] + 1]
+        numbers = np.array(chunks, int)
+        starts = np.flatnonzero((np.diff(numbers, prepend=-2) != 1) | (numbers % self._per_slab == 0)).tolist()
+        for start, stop in pairwise([*starts, len(chunks)]):
+            slab, index = divmod(chunks[start], self._per_slab)
+            yield self._slabs[slab][index : index + stop - start]
 
     def copy(self, chunks: int) -> "HostStore":
         """A new store with the first `chunks` of this one's."""

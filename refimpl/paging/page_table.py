@@ -8,6 +8,7 @@ import math
 import random
 from collections import deque
 from collections.abc import Iterable, Sequence
+from heapq import nlargest
 from typing import Literal, NamedTuple
 
 from refimpl.support.errors import KVFlashError
@@ -74,7 +75,7 @@ class PageTable:
 
     def unprotected(self) -> list[int]:
         """The chunks that compete for blocks, resident or not. All of them are complete."""
-        return [chunk for chunk in range(self.chunks) if not self.is_protected(chunk)]
+        return [chunk for chunk in range(self.sinks, self.newest - self.tail) if chunk not in self.pinned]
 
     def opens_chunk(self, count: int) -> bool:
         """Would `count` more positions reach into a new chunk? Only then can they evict one."""
@@ -103,9 +104,8 @@ class PageTable:
         if self.all_resident:
             return []
         self.scores = {chunk: float(scores[chunk]) for chunk in self.unprotected()}
-        protected = [chunk for chunk in range(self.chunks) if self.is_protected(chunk)]
-        best_first = sorted(self.scores, key=self._worth, reverse=True)
-        return self.make_resident(protected + best_first[: self.blocks - len(protected)])
+        protected = [chunk for chunk in self.block_of if self.is_protected(chunk)]
+        return self.make_resident(protected + nlargest(self.blocks - len(protected), self.scores, key=self._worth))
 
     def pin(self, start: int, stop: int) -> list[Event]:
         """Protect the chunks that hold positions start to stop - 1, now or once they are written."""

@@ -52,8 +52,7 @@ class Pool:
 def by_layer(rows: Rows, layers: int) -> list[Rows]:
     """[B, L * G, C, ...] -> a view [B, G, C, ...] for each layer."""
     kv_heads = rows.codes.shape[1] // layers
-    parts = [slice(layer * kv_heads, (layer + 1) * kv_heads) for layer in range(layers)]
-    return [Rows(rows.format, rows.codes[:, part], rows.scales[:, part]) for part in parts]
+    return [rows.of_heads(slice(layer * kv_heads, (layer + 1) * kv_heads)) for layer in range(layers)]
 
 
 class DeviceTable:

@@ -64,5 +64,4 @@ class Staging:
                 for chunk in alike:
                     half.memory[place] = pager.pool.memory[pager.table.block_of[chunk], :key_bytes]
                     place += 1
-        rows = half.all_keys
-        return Staged(chunks, starts, Rows(rows.format, rows.codes[:place], rows.scales[:place]))
+        return Staged(chunks, starts, half.all_keys.of_blocks(slice(place)))

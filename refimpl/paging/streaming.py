@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from refimpl.cache_spec import Heads
-from refimpl.ops.types import Array, Attended, BlockTable
+from refimpl.ops.types import Array, Attended, BlockTable, Rows
 from refimpl.paging.page_table import PageTable
 from refimpl.paging.pager import Pager
 from refimpl.paging.pool import Pool
@@ -15,6 +15,8 @@ from refimpl.paging.settings import Settings
 from refimpl.paging.staging import NARROW_COPY_BYTES
 
 PIECE_BYTES = 64 << 20  # copying this much to a GPU lasts as long as the layers between two attentions
+
+Watch = Callable[[Array, Rows, int], None]  # is shown the queries, a piece's keys, and how many chunks came before it
 
 
 class Piece(NamedTuple):
@@ -38,7 +40,7 @@ class Streamer:
     prefetched even across layers and passes, and the copies never stop.
     """
 
-    def __init__(self, pager: Pager, heads: Heads, order: list[int]) -> None:
+    def __init__(self, pager: Pager, heads: Heads, order: list[int], watch: Watch) -> None:
         self._pager, self._device, self._order, self._scale = pager, pager.device, order, heads.scale
         settings, self._layers = pager.settings, len(pager.pool.keys)
         self._size = piece_chunks(self._layers, heads, settings)
@@ -46,6 +48,7 @@ class Streamer:
         # An absent chunk lies before every query, and its keys have RoPE already. So any early position will do.
         blocks = np.arange(self._size, dtype=np.int32)
         self._blocks, self._starts = self._device.upload(blocks), self._device.upload(blocks * settings.chunk)
+        self._watch = watch
         self._cut_for: PageTable | None = None
         self._pieces: list[Piece] = []
         self._coming: tuple[int, int] | None = None  # the (turn, piece) that is on its way to `halves[0]`
@@ -68,6 +71,7 @@ class Streamer:
             self._send(*((turn + 1) % len(self._order), 0) if last else (turn, piece + 1))
             table = BlockTable(self._blocks[:count], self._starts[:count])
             self._device.ops.attend_more(so_far, q, arrived.keys[0], arrived.values[0], table, positions, self._scale)
+            self._watch(q, arrived.keys[0].of_blocks(slice(count)), piece * self._size)
 
     def _cut(self) -> Iterator[Piece]:
         table, host, key_bytes = self._pager.table, self._pager.host, self._pager.pool.key_bytes

@@ -13,7 +13,7 @@ from refimpl.ops.types import Array
 from refimpl.paging.pager_state import chunk_bytes
 from refimpl.paging.pool import Pool
 from refimpl.paging.staging import Staged
-from refimpl.policies.plain import decoded, positions_in, without_rope
+from refimpl.policies.plain import decoded, positions_in, turned
 from refimpl.sequence import Sequence
 from refimpl.support.errors import KVFlashError
 
@@ -27,7 +27,9 @@ class Evidence:
         self.vocab_size = sequence.model.vocab_size
         self.device = sequence.device
         self.ops = sequence.device.ops
-        self.paged = sequence.cache.paged  # the paged layers' heads and RoPE frequencies
+        self.paged = sequence.cache.paged  # the paged layers' heads, and the first one's RoPE frequencies
+        self.frequencies = sequence.cache.frequencies  # each paged layer's: [L, P]
+        self.shares = sequence.shares  # of recent attention, for the first so many chunks; see `every_pass`
 
         self.chunks = sequence.table.chunks  # how many scores are wanted
         self.candidates = sequence.table.unprotected()  # the chunks whose scores count; all are complete
@@ -61,7 +63,7 @@ class Evidence:
         for group, _, stored in self.stored_keys(chunks):
             k = decoded(self.device, stored)
             if not rope:
-                k = without_rope(self.device, self.paged, k, positions_in(group, self.settings.chunk))
+                k = turned(self.device, self.frequencies, k, -positions_in(group, self.settings.chunk))
             self.device.download(k, keys[done : done + len(group)].reshape(k.shape))
             done += len(group)
         return np.moveaxis(keys, 2, 0)
@@ -80,7 +82,10 @@ class Evidence:
         """The latest queries, on the host: float32 [L, W, H, D]. `rope=False` undoes RoPE."""
         layers = self.queries
         if not rope:
-            layers = [without_rope(self.device, self.paged, q, self.query_positions) for q in layers]
+            layers = [
+                turned(self.device, own[None], q, -self.query_positions)
+                for own, q in zip(self.frequencies, layers, strict=True)
+            ]
         return np.stack([self.device.download(q) for q in layers])
 
     def spread(self, candidate_scores: ArrayLike) -> np.ndarray:
@@ -121,6 +126,9 @@ class Policy:
     """An eviction policy: it scores chunks, and the best stay in the pool. Only `scores` has to be written."""
 
     scoring = True  # False promises that `scores` gives None, which saves the lookahead's probe
+    every_pass = (
+        False  # True, in exact mode: measure `evidence.shares`, and reselect before each pass, not on a countdown
+    )
 
     def scores(self, evidence: Evidence) -> ArrayLike | None:
         """One score per chunk [N], higher to keep; NaN for "cannot tell". None leaves residency as it is."""

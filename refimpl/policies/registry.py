@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 import numpy as np
 
 from refimpl.models.model import Model
+from refimpl.policies.attention import Attention
 from refimpl.policies.drafter.policy import Drafter
 from refimpl.policies.from_file import described, policy_from_file
 from refimpl.policies.lru import Lru
@@ -16,7 +17,7 @@ from refimpl.policies.qk import QK
 from refimpl.policies.scan import Scan
 from refimpl.support.errors import KVFlashError, whole_number
 
-BUILT_IN: dict[str, type[Policy]] = {"lru": Lru, "qk": QK, "drafter": Drafter, "scan": Scan}
+BUILT_IN: dict[str, type[Policy]] = {"lru": Lru, "qk": QK, "drafter": Drafter, "scan": Scan, "attention": Attention}
 
 
 def make_policy(policy: object, drafter: Model | Callable[[], Model] | None = None) -> "CheckedPolicy":
@@ -76,6 +77,7 @@ class CheckedPolicy(Policy):
         self._shared = SharedPolicy.of(inner)
         self.name = next((name for name, kind in BUILT_IN.items() if type(inner) is kind), type(inner).__name__)
         self.scoring = bool(getattr(inner, "scoring", True))
+        self.every_pass = bool(getattr(inner, "every_pass", False))
 
     def scores(self, evidence: Evidence) -> np.ndarray | None:
         given = self._call("scores", evidence)

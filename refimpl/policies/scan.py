@@ -4,6 +4,7 @@ import numpy as np
 
 from refimpl.ops.types import Array
 from refimpl.policies.host_rows import in_groups, with_room
+from refimpl.policies.plain import alike_layers, turned
 from refimpl.policies.policy import Evidence, Policy
 
 DISTANCE = 2048  # positions from each chunk's start to the queries
@@ -57,15 +58,20 @@ class Scan(Policy):
         DISTANCE once, and `scan_chunks` turns each chunk back to position 0.
         """
         device, ops, (layers, recent, heads, size) = evidence.device, evidence.ops, evidence.queries[:, part].shape
-        frequencies = device.upload(np.array(evidence.paged.frequencies, np.float32))
         q = evidence.queries[:, part].swapaxes(0, 1).reshape(recent, layers * heads, size)  # laid out like the keys
-        q = ops.rope(q, device.upload(DISTANCE - evidence.query_positions[part]), frequencies)
+        q = turned(device, evidence.frequencies, q, DISTANCE - evidence.query_positions[part])
+        kv_heads, scale = evidence.paged.heads.kv_heads, evidence.paged.heads.scale
+        runs = [  # of layers with the same RoPE. In most models there is one
+            (q[:, run.start * heads // kv_heads : run.stop * heads // kv_heads], run, device.upload(own))
+            for run, own in alike_layers(evidence.frequencies, kv_heads)
+        ]
 
         self._scratch = with_room(self._scratch, evidence, (evidence.settings.recent, layers * heads))
         log_mass = np.ndarray((len(evidence.candidates), recent, layers * heads), np.float32, self._scratch)
         log_totals, done = device.upload(np.full(log_mass.shape[1:], -np.inf, np.float32)), 0
         for chunks, starts, keys in evidence.stored_keys(evidence.candidates):
-            mass = ops.scan_chunks(q, keys, starts, frequencies, evidence.paged.heads.scale)
+            masses = [ops.scan_chunks(own_q, keys.of_heads(run), starts, own, scale) for own_q, run, own in runs]
+            mass = masses[0] if len(runs) == 1 else np.concatenate(masses, axis=2)
             log_totals = ops.scan_totals(mass, log_totals)
             device.download(mass, log_mass[done : done + len(chunks)])
             done += len(chunks)

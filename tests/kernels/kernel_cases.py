@@ -183,6 +183,34 @@ add("set_rows", "odd", set_rows, SAME_BYTES, kv="f16", tokens=5, kv_heads=3, chu
 add("scan_chunks", "ragged", scan, FLOAT32, SLOW, kv="f32", recent=11, heads=(3, 1, 40), chunks=1, chunk=70, pairs=20)
 
 
+def chunk_masses(rng, **sizes):
+    q, keys, _, _, scale = scan(rng, pairs=1, **sizes)
+    return q, keys, scale
+
+
+def add_shares(rng, **sizes):
+    log_mass, log_totals = masses(rng, **sizes)
+    return normal(rng, *log_mass.shape[:2]), log_mass, log_totals - 4
+
+
+add("add_shares", "small", add_shares, chunks=3, recent=2, heads=5)
+add("chunk_masses", "f32", chunk_masses, kv="f32", recent=3, heads=(4, 2, 32), chunks=2, chunk=3)
+for kv, size in [("f16", 64), ("q8_0", 64), ("q4_0", 256), ("tq3_0", 128)]:
+    add("chunk_masses", kv, chunk_masses, HALF, SLOW, kv=kv, recent=7, heads=(3, 1, size), chunks=2, chunk=11)
+    add(
+        "chunk_masses",
+        f"{kv}-real",
+        chunk_masses,
+        HALF,
+        LARGE,
+        kv=kv,
+        recent=32,
+        heads=(24, 4, 256),
+        chunks=19,
+        chunk=64,
+    )
+
+
 def masses(rng, chunks, recent, heads):
     log_totals = normal(rng, recent, heads) + 9
     return normal(rng, chunks, heads, recent, deviation=4).swapaxes(1, 2), log_totals

@@ -115,6 +115,8 @@ def scan_chunks(d):
     kv, size = d.format_and_size()
     sizes = {"recent": d.count(2, 32), "chunks": d.count(2, 33), "chunk": d.one_of(1, 3, card=(64, 24))}
     tolerance = HALF if kv != "f32" and size in (64, 128, 256) else FLOAT32
+    if d.twin == "chunk_masses":
+        return d.case(make.chunk_masses, tolerance, kv=kv, heads=d.heads(size), **sizes)
     return d.case(make.scan, tolerance, kv=kv, heads=d.heads(size), pairs=size // d.one_of(2, 4), **sizes)
 
 
@@ -124,6 +126,8 @@ def masses(rng, more, **sizes):
 
 def scan_sums(d):
     sizes = {"chunks": d.count(3, 257), "recent": d.count(2, 32), "heads": d.count(9, 400)}
+    if d.twin == "add_shares":
+        return d.case(make.add_shares, **sizes)
     return d.case(masses, more=[8] * (d.twin == "scan_votes"), **sizes)
 
 
@@ -242,11 +246,12 @@ DRAWS = {
     **dict.fromkeys(["linear-quantised", *make.rungs("linear", "quantised")], quantised_product),
     **dict.fromkeys(["linear", "linears", "gated_mlp"], products),
     **dict.fromkeys(["get_rows", "key_means"], rows),
-    **dict.fromkeys(["scan_totals", "scan_votes"], scan_sums),
+    **dict.fromkeys(["scan_totals", "scan_votes", "add_shares"], scan_sums),
+    **dict.fromkeys(["scan_chunks", "chunk_masses"], scan_chunks),
     **dict.fromkeys(["fetch_experts", "count_uses"], cold_experts),
     **dict.fromkeys(["causal_conv", "tree_conv"], convolution),
     **dict.fromkeys(["delta_rule", "tree_delta_rule"], delta_rule),
-    **{each.__name__: each for each in (attend_more, tree_attend, scan_chunks, embed, route, mix_experts, gate)},
+    **{each.__name__: each for each in (attend_more, tree_attend, embed, route, mix_experts, gate)},
     **{each.__name__: each for each in (rms_norm, rope, rotate)},
     "soft_cap": lambda d: d.case(rowwise, shape=(d.count(2, 33), d.count(70, 1100)), more=[2.0]),
     "hadamard": lambda d: d.case(rowwise, shape=(d.count(2, 130), d.count(24, 512)), more=[]),

@@ -1,5 +1,6 @@
-"""`scan_chunks`. `portable.py` works in float32, and `tensor_cores.py` in float16, for keys that hold no more.
+"""`chunk_masses`, and `scan_chunks`, which turns the keys back first.
 
+`portable.py` works in float32, and `tensor_cores.py` in float16, for keys that hold no more.
 A chunk's result has the same bits wherever it stands in the batch.
 """
 
@@ -18,3 +19,12 @@ def scan_chunks(q: Array, keys: Rows, starts: Array, frequencies: Array, scale: 
     require(2 * pairs <= size, f"{pairs} frequencies are too many for a head of {size}")
     method = tensor_cores if tensor_cores.serves(keys.format, size) else portable
     return method.run(q, keys, starts, frequencies, float(scale))
+
+
+def chunk_masses(q: Array, keys: Rows, scale: float) -> Array:
+    """q [T, H, D], the keys of N blocks -> [N, T, H]."""
+    _, kv_heads, _, size = expect_rows("keys", keys)
+    expect_groups(expect("q", q, (None, None, size))[1], kv_heads)
+    if tensor_cores.reads_in_place(keys, size):
+        return tensor_cores.masses(q, keys.format, keys.codes, keys.scales, float(scale))
+    return portable.masses(q, portable.decoded(keys), float(scale))

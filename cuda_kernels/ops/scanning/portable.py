@@ -77,12 +77,21 @@ def scan_kernel(grouped: Array, k: Array, scale: float, out: Array) -> None:
         out[index, kv_head, first_query + thread] = top + math.log(total)
 
 
-def run(q: Array, keys: Rows, starts: Array, frequencies: Array, scale: float) -> Array:
-    (recent, heads, size), (chunks, kv_heads, chunk, _) = q.shape, keys.codes.shape
-    k = get_rows(keys, backend().arrays.arange(chunks, dtype=np.int32))
-    k = rotate(k, FORMATS[keys.format].key_rotation, inverse=True)
-    k = rope(k.reshape(chunks, -1, size), -starts, frequencies).reshape(chunks, chunk, kv_heads, size)
+def decoded(keys: Rows) -> Array:
+    """-> float32 [N, C, G, D]."""
+    chunks, kv_heads, chunk, _ = keys.codes.shape
+    return get_rows(keys, backend().arrays.arange(chunks, dtype=np.int32)).reshape(chunks, chunk, kv_heads, -1)
 
+
+def run(q: Array, keys: Rows, starts: Array, frequencies: Array, scale: float) -> Array:
+    shape = (k := decoded(keys)).shape
+    k = rotate(k.reshape(-1, *shape[2:]), FORMATS[keys.format].key_rotation, inverse=True)
+    return masses(q, rope(k.reshape(shape[0], -1, shape[3]), -starts, frequencies).reshape(shape), scale)
+
+
+def masses(q: Array, k: Array, scale: float) -> Array:
+    """q [W, H, D], k [N, C, G, D] -> [N, W, H]."""
+    (recent, heads, size), (chunks, _, kv_heads, _) = q.shape, k.shape
     queries = heads // kv_heads * recent
     grouped, out = q.swapaxes(0, 1).reshape(kv_heads, queries, size), empty(chunks, kv_heads, queries)
     launch(scan_kernel, (chunks, kv_heads, ceil_div(queries, QUERY_TILE)), SCAN_THREADS, grouped, k, scale, out)

@@ -18,7 +18,7 @@ from cuda_kernels.dialect import (
     thread_index,
     uint32,
 )
-from cuda_kernels.ops.attention.fragments import HEAD_SIZES, UNPACKERS, row_share
+from cuda_kernels.ops.attention.fragments import HEAD_SIZES, UNPACKERS, allows_wide_loads, row_share
 from cuda_kernels.ops.scanning.turn_back import turn_back
 from cuda_kernels.primitives import fast_exp, issue_loads, mma, pack_halves, quad_and_member
 from cuda_kernels.reductions import quad_max, quad_sum
@@ -31,6 +31,11 @@ CHUNKS = 8  # for each warp
 
 def serves(kv: str, size: int) -> bool:
     return kv in UNPACKERS and size in HEAD_SIZES
+
+
+def reads_in_place(keys: Rows, size: int) -> bool:
+    """Whether a lane can unpack its quarter of a stored row in registers."""
+    return serves(keys.format, size) and (size <= 256 or keys.format == "f16") and allows_wide_loads(keys.codes)
 
 
 @device_function
@@ -48,9 +53,10 @@ def _log_mass(running: tuple[float, float]) -> float:
 
 
 @specialised
-def make_kernel(size: int, group: int) -> Kernel:
-    shape, fetch, _, pair, dim_of = row_share("f16", size, size, 4, once=False)
-    own_pairs, (runs, words_in_a_run) = size // 8, shape
+def make_kernel(kv: str, size: int, group: int) -> Kernel:
+    shape, fetch, prepare, pair, dim_of = row_share(kv, size, size, 4, once=False)
+    own_pairs, words_in_a_run = size // 8, 4
+    runs = own_pairs // words_in_a_run
 
     @device_function
     def own_query(half: int) -> tuple[int, int]:
@@ -70,12 +76,13 @@ def make_kernel(size: int, group: int) -> Kernel:
                 pairs[index] = pack_halves(query[dim], query[dim + 1])
 
     @device_function
-    def scan_chunk(queries: Array, keys: Array, scale: float) -> tuple[float, float]:
+    def scan_chunk(queries: Array, keys: Array, scales: Array, scale: float) -> tuple[float, float]:
         (quad, member), words = quad_and_member(), cuda.local.array(shape, uint32)
         upper = lower = LOWEST, ZERO
         for first in range(0, len(keys), KEYS):
-            fetch(keys, keys, min(first + quad, len(keys) - 1), 0, member, words)  # float16 has no scales
+            fetch(keys, scales, min(first + quad, len(keys) - 1), 0, member, words)
             issue_loads()
+            prepare(words)
             c0 = c1 = c2 = c3 = ZERO
             for low in range(0, own_pairs, 2):
                 a0, a1, a2, a3 = queries[0, low], queries[1, low], queries[0, low + 1], queries[1, low + 1]
@@ -87,7 +94,7 @@ def make_kernel(size: int, group: int) -> Kernel:
         return _log_mass(upper), _log_mass(lower)
 
     @cuda.jit
-    def tensor_core_scan_kernel(q: Array, k: Array, scale: float, out: Array) -> None:
+    def tensor_core_scan_kernel(q: Array, k: Array, scales: Array, scale: float, out: Array) -> None:
         """The grid is: groups of queries; KV heads; groups of chunks."""
         (tile, kv_head, part), (_, member) = block_index(), quad_and_member()
         if (tile * WARPS + thread_index() // WARP) * QUERIES >= len(q) * group:
@@ -96,7 +103,7 @@ def make_kernel(size: int, group: int) -> Kernel:
         load_query(q, 0, queries[0])
         load_query(q, 1, queries[1])
         for number in range(part * CHUNKS, min((part + 1) * CHUNKS, len(k))):
-            upper, lower = scan_chunk(queries, k[number, kv_head], scale)
+            upper, lower = scan_chunk(queries, k[number, kv_head], scales[number, kv_head], scale)
             token, head = own_query(member)
             if member < 2 and token < len(q):
                 out[number, token, head] = lower if member else upper
@@ -105,8 +112,15 @@ def make_kernel(size: int, group: int) -> Kernel:
 
 
 def run(q: Array, keys: Rows, starts: Array, frequencies: Array, scale: float) -> Array:
-    (recent, heads, size), (chunks, kv_heads, _, _) = q.shape, keys.codes.shape
+    turned = turn_back(keys, q.shape[2], starts, frequencies)
+    return masses(q, "f16", turned, turned, scale)
+
+
+def masses(q: Array, kv: str, codes: Array, scales: Array, scale: float) -> Array:
+    """q [W, H, D], keys [N, G, C, ...] in the format `kv` -> [N, W, H]."""
+    (recent, heads, size), (chunks, kv_heads, _, _) = q.shape, codes.shape
     group, out = heads // kv_heads, empty(chunks, recent, heads)
     grid = ceil_div(recent * group, WARPS * QUERIES), kv_heads, ceil_div(chunks, CHUNKS)
-    launch(make_kernel(size, group), grid, WARPS * WARP, q, turn_back(keys, size, starts, frequencies), scale, out)
+    scales = codes if kv == "f16" else scales  # float16 has none, and a kernel takes no empty array
+    launch(make_kernel(kv, size, group), grid, WARPS * WARP, q, codes, scales, scale, out)
     return out

@@ -4,7 +4,7 @@ import argparse
 
 from refimpl.app.cli.arguments import add_commands
 from refimpl.app.planning.memory_plan import MemoryPlan
-from refimpl.bench.engine import context, decode, exact, experts, llamacpp, parity, restore, speculation
+from refimpl.bench.engine import context, decode, drafts, exact, experts, llamacpp, parity, restore, speculation
 from refimpl.bench.kernels import attention, ladders, products
 from refimpl.bench.workbench import formats, recall, record, replay, rescoring
 
@@ -12,6 +12,7 @@ BENCHMARKS = {
     "attention": attention,
     "context": context,
     "decode": decode,
+    "drafts": drafts,
     "exact": exact,
     "experts": experts,
     "kernels": ladders,

@@ -82,7 +82,11 @@ class EngineOptions:
     @property
     def is_exact(self) -> bool:
         """Unless the user says, only naming a policy, a drafter or compression gives up the full cache's answer."""
-        return not (self.policy or self.drafter or self.compress is not None) if self.exact is None else self.exact
+        return (
+            not (self.policy not in (None, "attention") or self.drafter or self.compress is not None)
+            if self.exact is None
+            else self.exact
+        )
 
     @property
     def policy_name(self) -> str | None:
@@ -93,7 +97,7 @@ class EngineOptions:
         sizes = {name: getattr(self, name) for name in (*SIZES, "max_pool")}
         sizes |= {"exact": self.is_exact, "capped": self.gpu_memory is not None}
         small = [source for source in (self.drafter, self.speculate) if source and source not in (*NAMED, "none")]
-        policy = self.policy_name or ("lru" if self.is_exact and gpu_bytes is None else "scan")
+        policy = self.policy_name or ("lru" if self.is_exact else "scan")
         return MemoryPlan(self.model, gpu_bytes, policy=policy, small_models=small, pins=pins, **sizes)
 
 

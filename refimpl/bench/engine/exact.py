@@ -12,6 +12,7 @@ from refimpl.bench.tools.timing import random_ids, seconds
 from refimpl.context import Context
 from refimpl.decoding.speculation.proposers.pool_draft import PoolDraft
 from refimpl.decoding.speculation.proposers.proposer import ContextView
+from refimpl.decoding.speculation.token_tree import TokenTree
 from refimpl.models.load import load_model, survey_model
 from refimpl.ops.formats.kv import FORMATS
 from refimpl.support.display import note, table
@@ -26,11 +27,15 @@ class RiggedDraft(PoolDraft):
 
     def __init__(self, right: float) -> None:
         super().__init__()
-        self.right, self.on, self._rng = right, False, random.Random(0)
+        self.right, self.on, self.script, self._rng = right, False, dict[int, int](), random.Random(0)
 
-    def propose(self, context: ContextView, root: int, n: int) -> list[int]:
-        guesses = super().propose(context, root, n) if self.on else []
-        return [guess if self._rng.random() < self.right else guess ^ 1 for guess in guesses]
+    def propose_tree(self, context: ContextView, root: int, n: int) -> TokenTree:
+        tree, request = super().propose_tree(context, root, n if self.on else 0), self._requests[context.sequence]
+        for node in range(1, len(tree.tokens)):  # the leaves are all wrong
+            right = node <= len(request.guesses) and self._rng.random() < self.right
+            tree.tokens[node] = self.script[request.start + tree.parents[node]] ^ (not right)
+        request.guesses = tree.tokens[1 : 1 + len(request.guesses)]
+        return tree
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prefill", type=int, default=65536, help="tokens really read; later rows are copies (default: %(default)s)")
     add("--pool", type=int, default=4096, help="slots (default: %(default)s)")
     add("--kv", choices=FORMATS, default="q8_0", help="default: %(default)s")
-    add("--policy", default="scan", help="default: %(default)s")
-    add("--right", type=float, default=0.85, help="the chance that a guess is right (default: %(default)s)")
+    add("--policy", default="attention", help="default: %(default)s")
+    add("--weights", choices=["q4_k_m"], help="llama.cpp's usual mix of types (default: 16 bits)")
+    add("--right", type=float, default=0.9, help="the chance that a guess is right (default: %(default)s)")
     add("--new-tokens", type=int, default=192, help="that drafting is timed over (default: %(default)s)")
     add("--device", choices=["cpu", "cuda"], default="cuda", help="default: %(default)s")
     add("--json", action="store_true", help="print the figures as one JSON object")
@@ -52,8 +58,11 @@ def run(args: argparse.Namespace) -> None:
     lengths = sorted({whole_number("--lengths", length, least=2 * (pool + new_tokens)) for length in args.lengths})
     if not 0 <= args.right <= 1 or not pool < args.prefill <= lengths[0]:
         raise KVFlashError("--right must be from 0 to 1, and --prefill above the pool and within the shortest length")
-    weight_bytes, on_gpu = survey_model(args.model)[1].loaded_bytes(), args.device == "cuda"
-    model, draft = load_model(args.model, args.device, random_weights=True), RiggedDraft(args.right)
+    weight_bytes, on_gpu = survey_model(args.model, args.weights or True)[1].loaded_bytes(), args.device == "cuda"
+    model, draft = (
+        load_model(args.model, args.device, random_weights=args.weights or True, precise=False),
+        RiggedDraft(args.right),
+    )
     figures: dict[str, Any] = {"device": model.device.description, "points": []}
     rate = figures["host_copy_rate"] = gpu.host_copy_rate(model.device) if on_gpu else None
 
@@ -82,8 +91,10 @@ def _prefill(context: Context, length: int, warm_up: int) -> float:
     return length / taken
 
 
-def _seconds_to_write(context: Context, tokens: int) -> float:
-    return seconds(context, partial(list, forced(context, random_ids(context, tokens))))
+def _seconds_to_write(context: Context, draft: RiggedDraft, tokens: int) -> float:
+    ids = random_ids(context, tokens)
+    draft.script = dict(enumerate(ids, len(context)))
+    return seconds(context, partial(list, forced(context, ids)))
 
 
 def _decode_near(context: Context, draft: RiggedDraft, length: int, new_tokens: int) -> dict[str, Any]:
@@ -97,12 +108,12 @@ def _decode_near(context: Context, draft: RiggedDraft, length: int, new_tokens: 
     context.feed(random_ids(context, settings.chunk), lookahead=True)  # a question scatters the resident chunks
 
     draft.on = False
-    _seconds_to_write(context, 2)
-    step = _seconds_to_write(context, UNDRAFTED) / UNDRAFTED
+    _seconds_to_write(context, draft, 2)
+    step = _seconds_to_write(context, draft, UNDRAFTED) / UNDRAFTED
     absent_bytes = (sequence.table.chunks - settings.blocks) * sequence.pager.pool.block_bytes
     draft.on = True
-    _seconds_to_write(context, new_tokens)  # most shapes of a round become graphs
-    before, taken = context.stats, _seconds_to_write(context, new_tokens)
+    _seconds_to_write(context, draft, new_tokens)  # the shapes of a round become graphs
+    before, taken = context.stats, _seconds_to_write(context, draft, new_tokens)
     point = {"length": length, "step_ms": 1000 * step, "absent_bytes": absent_bytes}
     per_round = 1 + (context.stats.accepted - before.accepted) / max(context.stats.rounds - before.rounds, 1)
     return point | {"drafted_ms": 1000 * taken / new_tokens, "tokens_per_round": per_round}
@@ -113,9 +124,18 @@ def _report(figures: dict[str, Any], args: argparse.Namespace) -> str:
     for point in figures["points"]:
         step, copy, drafted, memory = (point[name] for name in ("step_ms", "copy_ms", "drafted_ms", "device_bytes"))
         bound = [f"{copy:.1f}", f"{step / copy:.2f}"] if copy else ["", ""]
-        drafting = [f"{drafted:.1f}", f"{step / drafted:.2f}", f"{point['tokens_per_round']:.2f}"]
+        drafting = [f"{drafted:.1f}", f"{drafted / copy:.2f}" if copy else "", f"{point['tokens_per_round']:.2f}"]
         rows.append([f"{point['length']:,}", f"{step:.1f}", *bound, *drafting, format_bytes(memory) if memory else ""])
-    header = ["tokens", "step, ms", "copy, ms", "ratio", "drafted, ms", "speed-up", "tokens a round", "device memory"]
+    header = [
+        "tokens",
+        "step, ms",
+        "copy, ms",
+        "ratio",
+        "drafted, ms",
+        "copies a token",
+        "tokens a round",
+        "device memory",
+    ]
     exact, full = figures["exact_prefill"], figures["full_prefill"]
     return (
         f"{args.model}, random weights, pool {args.pool:,}, {args.kv}, {args.policy}, on {figures['device']}\n"

@@ -61,7 +61,7 @@ def record(model: Model, text: Text, stops: list[int]) -> Recording:
             progress(done)
     evidence = _evidence(context.sequence)
     keys = evidence.plain_keys(list(range(len(context) // context.settings.chunk)))
-    return Recording(model.name, model.vocab_size, evidence.paged, text.ids, keys, moments)
+    return Recording(model.name, model.vocab_size, evidence.paged, text.ids, keys, moments, evidence.frequencies)
 
 
 def _moment(context: Context, trial: Trial) -> Moment:

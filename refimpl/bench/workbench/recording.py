@@ -35,6 +35,7 @@ class Recording:
     tokens: list[int]
     keys: np.ndarray  # of the complete chunks, after RoPE: [L, N, C, G, D]
     moments: list[Moment]  # in the order of their lengths
+    frequencies: np.ndarray  # each paged layer's: [L, P]
 
     @property
     def chunk(self) -> int:
@@ -46,6 +47,7 @@ class Recording:
         for index, moment in enumerate(self.moments):
             tensors |= {f"queries.{index}": moment.queries.astype(np.float16), f"mass.{index}": moment.mass}
         about = {"model": self.model, "vocab_size": self.vocab_size, **asdict(self.paged)}
+        about["each_layers_frequencies"] = self.frequencies.tolist()
         about["moments"] = [[moment.task, moment.length, moment.upcoming, moment.source] for moment in self.moments]
         RECORDING.refuse_others(path)
         with writing(path):
@@ -71,4 +73,5 @@ class Recording:
         ]
         paged = Paged(Heads(**about["heads"]), tuple(about["frequencies"]))
         tokens, keys = tensors["tokens"].tolist(), tensors["keys"].astype(np.float32)
-        return cls(about["model"], about["vocab_size"], paged, tokens, keys, moments)
+        frequencies = about.get("each_layers_frequencies", [paged.frequencies] * len(keys))  # absent if all are alike
+        return cls(about["model"], about["vocab_size"], paged, tokens, keys, moments, np.array(frequencies, np.float32))

@@ -50,7 +50,7 @@ class RecordedEvidence(Evidence):
     def __init__(self, recording: Recording, moment: Moment, settings: Settings, page_table: PageTable) -> None:
         self._recording, self._length = recording, moment.length
         self.settings, self.paged, self.vocab_size = settings, recording.paged, recording.vocab_size
-        self.device = CpuDevice()
+        self.device, self.frequencies = CpuDevice(), recording.frequencies
         self.ops = self.device.ops
         self.chunks, self.candidates = page_table.chunks, page_table.unprotected()
         self.upcoming, self.queries, self.last_scores = list(moment.upcoming), moment.queries.copy(), {}

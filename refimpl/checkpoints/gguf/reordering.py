@@ -17,7 +17,7 @@ AFTER_QUERIES_AND_KEYS = ("in_proj_qkv.weight", "conv1d.weight")
 
 def stored_rows(config: Config, name: str, rows: int) -> np.ndarray | None:
     """Where each of the checkpoint's rows lies in the stored tensor: [rows], or None if they are in order."""
-    if config.get("model_type") == "llama" and (".q_proj." in name or ".k_proj." in name):
+    if config.get("model_type") in ("llama", "smollm3") and (".q_proj." in name or ".k_proj." in name):
         return np.arange(rows).reshape(-1, config.count("head_dim") // 2, 2).swapaxes(1, 2).ravel()
     if ".linear_attn." not in name or not name.endswith(BY_VALUE_HEAD + AFTER_QUERIES_AND_KEYS):
         return None

@@ -244,6 +244,7 @@ def _dflash(keys: Keys) -> Settings:
 # general.architecture -> model_type, and the rest of its settings
 ARCHITECTURES: dict[str, tuple[str, Callable[[Keys], Settings]]] = {
     "llama": ("llama", _llama),
+    "smollm3": ("smollm3", _llama),  # the file does not say which layers lack RoPE: every fourth
     "qwen2": ("qwen2", _dense),
     "qwen3": ("qwen3", _dense),
     "qwen3moe": ("qwen3_moe", _qwen3_moe),

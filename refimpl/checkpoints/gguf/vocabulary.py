@@ -32,13 +32,14 @@ def _words(letter: str = r"\p{L}", number: str = r"\p{N}") -> str:
 
 # A file names its pre-tokenizer, and does not describe it. Each name -> its patterns, applied in turn.
 LLAMA3 = ("llama-bpe", "llama3", "llama-v3")
+WHOLE_WORDS = (*LLAMA3, "smaug-bpe")  # a word that is a token is not merged. The last is SmolLM3's, and has no BOS
 PRE_TOKENIZERS = {
     "qwen2": [_words()],
     "deepseek-r1-qwen": [_words()],
     "qwen35": [_words(letter=r"\p{L}\p{M}")],
     "laguna": [r"[^\n]+|\n+", _words()],
     "smollm": [r"\p{N}", r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"],
-} | {name: [_words(number=r"\p{N}{1,3}")] for name in LLAMA3}
+} | {name: [_words(number=r"\p{N}{1,3}")] for name in WHOLE_WORDS}
 
 _in_use: WeakValueDictionary[Any, Tokenizer] = WeakValueDictionary()  # building Gemma's takes a second and 100 MiB
 
@@ -95,7 +96,7 @@ class Vocabulary(Config):
         if (name := self._text("pre")) not in PRE_TOKENIZERS:
             what = "names no pre-tokenizer" if name is None else f"has the unknown pre-tokenizer {name[:80]!r}"
             raise KVFlashError(f"{self.origin} {what}; kvflash knows {', '.join(PRE_TOKENIZERS)}")
-        parsing = self._bpe(ids, self._merges(), ignore_merges=name in LLAMA3)
+        parsing = self._bpe(ids, self._merges(), ignore_merges=name in WHOLE_WORDS)
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PRE_TOKENIZERS[str(name)]]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         parsing.pre_tokenizer, parsing.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()

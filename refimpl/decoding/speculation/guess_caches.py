@@ -74,7 +74,7 @@ class TreeCache:
 
     def show_batch(self, start: int, tree: TokenTree) -> None:
         for ring in self._cache.rings:
-            ring.slide_to(start, start)  # the whole tree lies in that chunk
+            ring.slide_to(start, start)  # the nodes read only what precedes the root from there
         count, paths = len(tree.tokens), tree.paths()
         batch = np.zeros(self._batch.shape, np.int32)
         batch[: 3 + count, :count] = [tree.tokens, start + (paths >= 0).sum(axis=1) - 1, np.arange(count), *paths]
@@ -100,6 +100,8 @@ class TreeCache:
         q = self._ops.rotate(q, rows.format.key_rotation)
         absent = self._cache.attend_absent(layer, q, self.positions)
         mixed = self._ops.tree_attend(q, *past, *nodes, self.positions, rows.scale, rows.window, absent)
+        if absent:
+            self._cache.measure_shares(layer, q, absent)
         return self._ops.rotate(mixed, rows.format.value_rotation, inverse=True)
 
     def causal_conv(self, layer: int, x: Array, weight: Array) -> Array:

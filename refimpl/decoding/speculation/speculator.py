@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from refimpl.cache.shares import MOST_QUERIES
 from refimpl.decoding.gates import Gate
-from refimpl.decoding.sampling import Sampler
+from refimpl.decoding.sampling import Penalties, Sampler
 from refimpl.decoding.speculation.ddtree import build_tree
 from refimpl.decoding.speculation.proposers.pool_draft import PoolDraft
 from refimpl.decoding.speculation.proposers.proposer import CheckedProposer, ContextView
@@ -48,7 +49,11 @@ class Speculator(Stepper):
     def __init__(self, sequence: Sequence, proposer: CheckedProposer, gate: Gate, tree: int | None) -> None:
         super().__init__(sequence)
         self.proposer, self.gate, self.tree = proposer, gate, tree and int(tree)
-        self.verifier = Verifier(sequence, tree_nodes=1 + (tree or 0))
+        self._pool = proposer.inner if isinstance(proposer.inner, PoolDraft) else None
+        self.verifier = Verifier(sequence, tree_nodes=MOST_QUERIES if self._pool else 1 + (tree or 0))
+
+    def has_guessed(self, token: int) -> bool:
+        return self.verifier.node_for(token) is not None
 
     def run(self, context: ContextView, token: int, room: int) -> None:
         """Add the token: for free if the last pass guessed it, and otherwise in a new round of up to `room` tokens."""
@@ -64,12 +69,12 @@ class Speculator(Stepper):
                 self.gate.after_round(self._round_tokens, self._round_seconds)
             self._start_round(context, token, room)
 
-    def begin(self, max_tokens: int, sampler: Sampler) -> None:
+    def begin(self, max_tokens: int, sampler: Sampler, penalties: Penalties) -> None:
         """Start a call of `generate`. Nothing is kept from the last, so a restored snapshot behaves the same."""
         self.verifier.drop_guesses()
         self.gate.begin(max_tokens)
-        if isinstance(self.proposer.inner, PoolDraft):
-            self.proposer.inner.begin(self.sequence, sampler)
+        if self._pool:
+            self._pool.begin(self.sequence, sampler, penalties)
         self._round_tokens = 0
 
     def settle(self) -> None:
@@ -102,8 +107,9 @@ class Speculator(Stepper):
 
     def _start_round(self, context: ContextView, token: int, room: int) -> None:
         sequence, settings, clock = self.sequence, context.settings, self.gate.clock
-        # Guesses stop short of the next chunk, so that they cannot change residency.
-        room = min(room, settings.chunk - len(context) % settings.chunk, settings.max_ctx - len(context))
+        room = min(room, settings.max_ctx - len(context))
+        if not self._pool:  # a chain writes to its own slots, so it must not open a chunk and evict for a wrong guess
+            room = min(room, settings.chunk - len(context) % settings.chunk)
         started, tree, self._round_tokens = clock(), TokenTree.chain([token]), 0
         if room > 1 and self.gate.is_open(sequence.next_logits()):
             tree = self._guess(context, token, min(room - 1, self.proposer.max_guesses))
@@ -120,6 +126,8 @@ class Speculator(Stepper):
             self._round_tokens, self._round_seconds = 1, clock() - started
 
     def _guess(self, context: ContextView, root: int, depth: int) -> TokenTree:
+        if self._pool:
+            return self._pool.propose_tree(context, root, depth)
         if self.tree:
             return build_tree(root, self.proposer.probabilities(context, root, min(depth, self.tree)), self.tree)
         return TokenTree.chain([root, *self.proposer.propose(context, root, depth)])

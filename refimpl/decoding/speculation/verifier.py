@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from refimpl.cache.shares import faded
 from refimpl.decoding.speculation.guess_caches import Call, ChainCache, TreeCache, repeat_calls
 from refimpl.decoding.speculation.token_tree import TokenTree
 from refimpl.models.model import Model
@@ -42,7 +43,7 @@ class Verifier:
     def verify(self, tree: TokenTree) -> None:
         """Run a token and guesses after it in one pass, but keep only that token. `accept` may add more.
 
-        The deepest guess must lie in the token's chunk, so that a wrong guess can never cause an eviction.
+        A chain must end in the token's chunk. A tree may go further: a chunk opens only once a guess in it is accepted.
         """
         cache = self._chain_cache if tree.is_chain else self._tree_cache
         if cache is None:
@@ -54,12 +55,17 @@ class Verifier:
             cache.show_batch(self._start, tree)
             shape = "chain" if tree.is_chain else "tree", len(tree.tokens), self._cache.streams
             self._logits, cache.calls = self._replay(shape, partial(_forward, self._model, cache))
+            self._shares = self._sequence.measured_shares()
             self._keep(0)
+
+    def node_for(self, token: int) -> int | None:
+        return self._tree.child(self._path[-1], token) if self._path else None
 
     def accept(self, token: int) -> bool:
         """If the last `verify` guessed this token, add it with no further pass."""
-        node = self._tree.child(self._path[-1], token) if self._path else None
-        if node is not None:
+        if (node := self.node_for(token)) is not None:
+            if self._sequence.table.opens_chunk(1):  # the chunk that this evicts must have all its rows
+                self.settle()
             self._keep(node)
         return node is not None
 
@@ -86,9 +92,11 @@ class Verifier:
     def _keep(self, node: int) -> None:
         sequence, logits = self._sequence, self._logits[node].copy()  # the next pass writes the same place
         with uninterrupted():
+            sequence.pager.append(len(sequence.tokens) + 1 - sequence.table.length)  # the root has its place already
             self._path.append(node)
             sequence.tokens.append(self._tree.tokens[node])
-            sequence.pager.append(len(sequence.tokens) - sequence.table.length)  # the root has its place already
+            if self._shares is not None:
+                sequence.shares = faded(sequence.shares, self._shares[node : node + 1])
             sequence.logits = logits
 
     def _replay(self, shape: tuple[object, ...], work: Callable[[], Any]) -> Any:
