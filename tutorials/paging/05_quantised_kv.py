@@ -153,7 +153,7 @@ assert np.allclose(shares["bell curve"], [0.09, 0.18], atol=0.01) and np.allclos
 # %% [markdown] tags=["answer"]
 # On the bell curve, 18% against 9%: one bit fewer still doubles the error. With outliers, `q4_0` loses its lead, while
 # `tq3_0` stays where it was, since after the rotation all rows look alike.
-# [The design notes](../../docs/design.md#what-each-costs) say what each format costs a trained model.
+# [The design notes](../../docs/kv_formats.md#what-each-costs) say what each format costs a trained model.
 
 # %% [markdown]
 # ## Real keys

@@ -263,7 +263,7 @@ if real := real_model():
     assert min(policy.ranks[name] for name in ("qk", "qk without RoPE", "scan, power 1")) > 2
 
 # %% [markdown]
-# One question is only an illustration. [Policies](../../docs/policies.md#what-they-recall) has measurements over many.
+# One question is only an illustration. [Policies](../../docs/recall.md) has measurements over many.
 #
 # ## Exercise
 #

@@ -151,7 +151,7 @@ print(check_policy(ScaledSignBits()))
 # ## Read next
 #
 # - [`refimpl/policies/policy.py`](../../refimpl/policies/policy.py): all of `Evidence` and `Policy`.
-# - [The workbench](../../docs/policies.md#the-workbench): measuring a policy on a trained model.
+# - [The workbench](../../docs/workbench.md): measuring a policy on a trained model.
 # - Tang et al., [Quest](https://arxiv.org/abs/2406.10774), 2024: another index to try, the least and the greatest value
 #   of each channel in a chunk.
 # - Zandieh, Daliri and Han, [QJL](https://arxiv.org/abs/2406.03482), 2024: estimating scores from sign bits and a
