@@ -48,10 +48,14 @@ assert [4096 * size / MIB for size in per_token.values()] == [256, 136, 72]
 # The cache costs time as well as memory. Each new token reads all of it, and *decoding*, which is generating one token
 # after another, is limited mostly by how fast the GPU can read its memory. So a model slows down as its text grows.
 #
-# KVFlash gives the cache a *pool* of fixed size on the GPU, say 4,096 tokens' worth. What does not fit is *evicted*: it
-# is copied to *host* memory, the computer's ordinary RAM, which is larger and cheaper. Attention reads only what is in
-# the pool, or *resident*. When the text needs an evicted part again, that part is *recalled*. An operating system does
-# much the same between RAM and a disk, and the word for it, *paging*, comes from there.
+# KVFlash gives the cache a *pool* of fixed size on the GPU, say 4,096 tokens' worth. What is in the pool is *resident*.
+# What does not fit is *evicted*: it is copied to *host* memory, the computer's ordinary RAM, which is larger and
+# cheaper. An operating system does much the same between RAM and a disk, and the word for it, *paging*, comes from
+# there. Attention then has two ways to go on:
+#
+# - In **exact mode**, the default, it also reads the evicted parts, a little at a time. The answer is the full cache's.
+# - If you name a **policy**, it reads only what is resident, which is faster. The policy decides what stays, and which
+#   evicted parts are *recalled* because the text needs them again.
 #
 # ## The same, at a size that can be drawn
 #
@@ -61,7 +65,7 @@ assert [4096 * size / MIB for size in per_token.values()] == [256, 136, 72]
 
 # %%
 model = tiny_model("llama")
-pooled = Context(model, pool=24, chunk=4, tail=2, policy="lru")  # lesson 2 explains `tail` and "lru"
+pooled = Context(model, pool=24, chunk=4, tail=2)  # lesson 2 explains `tail`
 full = Context(model, pool=None, chunk=4, max_ctx=60)
 
 # %% [markdown]
@@ -85,8 +89,28 @@ axes.legend()
 show()
 
 # %% [markdown] tags=["answer"]
-# Six are in the pool, and the other nine are on the host. Nothing has been thrown away, but the model cannot attend to
-# those nine until they are recalled.
+# Six are in the pool, and the other nine are on the host. Nothing has been thrown away.
+
+# %% [markdown]
+# `feed` returns the *logits*, the model's scores for the next token, so we can compare a pool with the full cache after
+# every token. We try exact mode, and the policy `"lru"`, which simply keeps the newest chunks.
+#
+# **Predict.** In each, for how many of 60 tokens are the logits those of the full cache?
+
+# %% tags=["answer"]
+full.reset()
+truth, errors = np.array([full.feed([token]) for token in random_text(60)]), {}
+for name, policy in {"exact": None, "lru": "lru"}.items():
+    context = Context(model, pool=24, chunk=4, tail=2, policy=policy)
+    errors[name] = np.abs([context.feed([token]) for token in random_text(60)] - truth).max(axis=1)
+    print(f"{name:6}", "".join("=" if error == 0 else "~" if error < 1e-4 else "x" for error in errors[name]))
+assert not errors["exact"][:24].any() and not errors["lru"][:24].any()
+assert errors["exact"].max() < 1e-4 < errors["lru"][24:].min()
+
+# %% [markdown] tags=["answer"]
+# For the 24 that fit, both have the very same bits (`=`). After that, exact mode differs only by rounding (`~`), as it
+# adds the same numbers in another order. Under the policy the logits are different ones (`x`), as the model no longer
+# sees the evicted chunks. So a pool alone costs no accuracy. Naming a policy does, and buys speed.
 
 # %% [markdown]
 # ## Break it
@@ -103,24 +127,8 @@ else:
     raise AssertionError("that should have been refused")
 
 # %% [markdown]
-# Paging has its price too. `feed` returns the *logits*, the model's scores for the next token, so we can compare the
-# two contexts after every token.
-#
-# **Predict.** For how many tokens does the pool give exactly the logits of the full cache?
-
-# %% tags=["answer"]
-pooled.reset()
-full.reset()
-same = [np.array_equal(pooled.feed([token]), full.feed([token])) for token in random_text(60)]
-print("".join("=" if equal else "x" for equal in same))
-assert same == 24 * [True] + 36 * [False]
-
-# %% [markdown] tags=["answer"]
-# For the 24 that fit, and to the last bit. After the first eviction, the logits depend on which chunks are resident.
-
-# %% [markdown]
-# So a paged cache has two jobs. It must move chunks without ever damaging or confusing them, which lessons 2 to 6 are
-# about. And it must keep the right ones resident, which lessons 7 and 8 are about.
+# So a paged cache must move chunks without ever damaging or confusing them, which lessons 2 to 6 are about. A policy
+# must keep the right ones resident (lessons 7 and 8), and exact mode must read the others cheaply (lesson 11).
 #
 # ## Exercise
 #
@@ -143,6 +151,7 @@ print(check_pool_bytes(pool_bytes))
 # %% [markdown]
 # ## Read next
 #
+# - [`refimpl/minimal.py`](../../refimpl/minimal.py): the whole idea of this part of the course, in one short file.
 # - [`refimpl/cache/footprint.py`](../../refimpl/cache/footprint.py): every byte that a context takes on the device.
 # - [`refimpl/paging/pool.py`](../../refimpl/paging/pool.py): how a pool's bytes are laid out.
 # - Pope et al., [Efficiently Scaling Transformer Inference](https://arxiv.org/abs/2211.05102), 2022: why decoding is

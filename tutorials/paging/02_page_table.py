@@ -129,9 +129,10 @@ show()
 #
 # ## Step through it
 #
-# Here the real engine goes through the same story, with a tiny model and a policy that gives our scores. `stepping`
-# records every move, and makes a page on which you can walk through them. Press **Forward**, and before each step try
-# to say what comes next. The page gives the rule behind each move.
+# Here the real engine goes through the same story, with a tiny model and a policy that gives our scores. Naming a
+# policy turns exact mode off, but the table follows the same rules in both. `stepping` records every move, and makes a
+# page on which you can walk through them. Press **Forward**, and before each step try to say what comes next. The page
+# gives the rule behind each move.
 
 
 # %%

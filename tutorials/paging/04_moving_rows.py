@@ -45,7 +45,8 @@ assert abs(score(30, 5) - score(130, 105)) < 1e-3 < abs(score(30, 5) - score(30,
 # slot. Paging is therefore just copying bytes, and nothing has to be computed again.
 #
 # Let us test that on a tiny Llama with random weights. `POOL` holds the settings of lesson 2: 6 blocks of 4 tokens, and
-# a tail of 2. `placement_seed` shuffles the order in which a context hands out its blocks.
+# a tail of 2. It also has `exact=False`, so that attention reads the pool alone, which is the part that we are testing.
+# `placement_seed` shuffles the order in which a context hands out its blocks.
 
 # %%
 model, text = tiny_model("llama"), random_text(2000)

@@ -15,6 +15,7 @@
 # | `Shared` | nothing, because it reads an earlier layer's keys and values | the small Gemmas |
 #
 # We use a tiny model of each family, with random weights, and with the same kinds of layer as the published ones.
+# `POOL` is lesson 4's small pool, with exact mode off. What is paged is the same in both modes.
 
 # %%
 import numpy as np

@@ -1,8 +1,9 @@
 # %% [markdown]
 # # 7. Choosing what to keep
 #
-# The answer to a question may lie in a chunk that left the pool long ago. **How can we tell which chunk, without
-# attending to them all at every step?**
+# The answer to a question may lie in a chunk that left the pool long ago. Exact mode, the default, finds it by reading
+# every chunk at every step. Naming a policy saves that time, as attention then reads the pool alone.
+# **How can a policy tell which chunk is needed, without attending to them all at every step?**
 #
 # A model with random weights looks nothing up, so for this lesson we built one by hand. It has one layer and one head.
 # Asked `bee?`, it attends to a token like `bee=red` and says `red`. If it cannot see one, it says `unknown`. Like many
@@ -37,11 +38,11 @@ def ask(policy, lookahead=True, **settings):
     return WORDS[context.feed([question], lookahead=lookahead).argmax()], context
 
 
-assert ask("lru", pool=None)[0] == "red"
+assert ask(None, pool=None)[0] == ask(None)[0] == "red"
 
 # %% [markdown]
-# With the full cache it says `red`. The fact is at position 9, in chunk 2. A *policy* has to find that out, and give
-# the chunk a high score. Four are built in:
+# With no policy it says `red`, from the full cache and from the pool alike. The fact is at position 9, in chunk 2. A
+# *policy* has to find that out, and give the chunk a high score. Four are built in:
 #
 # - **`lru`** gives no scores, so the newest chunks stay.
 # - **`qk`** keeps a summary of each chunk: the mean of its keys. A chunk's score is the *cosine similarity* between its
@@ -263,7 +264,8 @@ if real := real_model():
     assert min(policy.ranks[name] for name in ("qk", "qk without RoPE", "scan, power 1")) > 2
 
 # %% [markdown]
-# One question is only an illustration. [Policies](../../docs/recall.md) has measurements over many.
+# One question is only an illustration. [Recall](../../docs/recall.md) has measurements over many, and shows the kinds
+# of question on which even `scan` fails.
 #
 # ## Exercise
 #

@@ -14,6 +14,7 @@
 # - `evidence.spread(scores)` turns one score for each candidate into one for each chunk.
 #
 # A policy never moves a chunk itself. So it cannot corrupt the cache, and the worst that it can do is to choose badly.
+# That does cost answers, because giving `Context` a policy turns exact mode off.
 
 # %%
 import numpy as np

@@ -6,8 +6,9 @@
 # goes on with the same bits as one that never stopped?**
 #
 # The model is a tiny hybrid Qwen with random weights, so it has a recurrent state as well as paged layers (lesson 6).
-# We stop it at an awkward moment: in the middle of a chunk, and between two reselects, which `tau=8` puts 8 generated
-# tokens apart.
+# `POOL` has `exact=False`, so it runs under the policy `scan`, which leaves more to save than exact mode does. We stop
+# it at an awkward moment: in the middle of a chunk, and between two reselects, which `tau=8` puts 8 generated tokens
+# apart.
 
 # %%
 import tempfile

@@ -11,7 +11,8 @@
 #
 # The model is a tiny hybrid Qwen with random weights, and chunks are 8 tokens here, to leave room for guesses. We first
 # generate a text with no speculation. Our proposer then cheats, by reading ahead in that text. It guesses right at the
-# start and at the end, and guesses wrong on purpose in the middle.
+# start and at the end, and guesses wrong on purpose in the middle. We name the policy `scan`, as that is the harder
+# case: what is resident then decides the text.
 
 # %%
 import numpy as np
@@ -23,7 +24,7 @@ from refimpl.course.tiny_models import VOCAB, random_text, tiny_model
 from refimpl.decoding.gates import EmaGate
 from refimpl.paging.page_table import PageTable
 
-model, SETTINGS = tiny_model("qwen3_5"), {"pool": 48, "chunk": 8, "tail": 2, "tau": 32}
+model, SETTINGS = tiny_model("qwen3_5"), {"pool": 48, "chunk": 8, "tail": 2, "tau": 32, "policy": "scan"}
 WRONG = range(110, 210)  # the positions at which the proposer guesses wrong
 
 
@@ -38,8 +39,8 @@ plain = write()
 
 
 class Cheat:
-    def propose(self, context, seed, n):
-        """Guesses at the n tokens after `seed`, the token that has just been chosen and is about to be run."""
+    def propose(self, context, root, n):
+        """Guesses at the n tokens after `root`, the token that has just been chosen and is about to be run."""
         truth = plain.tokens[len(context) + 1 :][:n]
         return [(token + 1) % VOCAB for token in truth] if len(context) in WRONG else truth
 

@@ -1,8 +1,9 @@
 # %% [markdown]
 # # 11. Exact mode
 #
-# A policy recalls the chunks that it expects the text to need. When it guesses wrong, the model answers without them,
-# and nothing says so. **Can a fixed pool give the full cache's answer, every time?**
+# A policy recalls the chunks that it expects the text to need. When it guesses wrong, the model answers without them.
+# That is why the engine uses none unless you name one. Its default is *exact mode*, which lesson 1 showed at work.
+# **How can a fixed pool give the full cache's answer, every time?**
 #
 # We use the hand-built model of lesson 7 again. Asked `bee?`, it looks for a token like `bee=red` and says `red`, or
 # else `unknown`. This time the question comes with no lookahead, like a need that arises in the middle of a reply.
@@ -10,7 +11,7 @@
 # %%
 import numpy as np
 
-from refimpl import Context
+from refimpl import Context, load_proposer
 from refimpl.course.exact_exercise import check_join
 from refimpl.course.lookup_model import POOL, WORDS, lookup_model, story
 from refimpl.course.pictures import canvas, show
@@ -19,22 +20,23 @@ from refimpl.course.tiny_models import random_text, tiny_model
 ids, question, answer, position = story(length=82)
 
 # %% [markdown]
-# **Predict.** The fact is in chunk 2, which left the pool long ago. What does the model say with `exact=True`, and is
-# chunk 2 resident afterwards?
+# **Predict.** The fact is in chunk 2, which left the pool long ago. What does the model say under `scan`, and what with
+# no policy? Is chunk 2 resident afterwards?
 
 # %% tags=["answer"]
 said = {}
-for exact in (False, True):
-    context = Context(lookup_model(), exact=exact, **POOL)
-    said[exact] = WORDS[context.feed([*ids, question]).argmax()]
-    print(f"exact={exact}: it says {said[exact]}, with chunks {context.resident_chunks()} resident")
+for policy in ("scan", None):
+    context = Context(lookup_model(), policy=policy, **POOL)
+    said[policy] = WORDS[context.feed([*ids, question]).argmax()]
+    print(f"exact={context.settings.exact}: it says {said[policy]}, with chunks {context.resident_chunks()} resident")
     assert position // 4 == 2 and 2 not in context.resident_chunks()
-assert said == {False: "unknown", True: WORDS[answer]}
+assert said == {"scan": "unknown", None: WORDS[answer]}
 
 # %% [markdown] tags=["answer"]
-# It answers rightly, and chunk 2 never came back into the pool. In exact mode each attention layer *streams* the absent
-# chunks: it copies a few of them from the host into a small buffer, attends to those, and overwrites them with the next
-# few. Device memory stays fixed. But a softmax divides by a sum over *all* the keys, so how can it be done in pieces?
+# Under `scan` it does not know. With no policy it answers rightly, although chunk 2 never came back into the pool. In
+# exact mode each attention layer *streams* the absent chunks: it copies a few of them from the host into a small
+# buffer, attends to those, and overwrites them with the next few. Device memory stays fixed. But a softmax divides by a
+# sum over *all* the keys, so how can it be done in pieces?
 
 # %% [markdown]
 # ## Joining partial softmaxes
@@ -75,12 +77,14 @@ assert np.allclose(joined, whole) and not np.allclose(averaged, whole, atol=0.1)
 # scores out of GPU memory. We use it to keep keys out.
 
 # %% [markdown]
-# ## The pool as a drafter
+# ## The pool as a proposer
 #
 # The price is the copy. For Qwen3.6-27B at 256K tokens, in `q8_0`, the absent chunks take about 165 ms to reach an
 # H100, and a step from the pool alone takes 18 ms. But the copy is the same for one query as for six. So the model
-# first *drafts* five tokens cheaply, from the resident chunks alone, and then one streamed pass verifies them all and
+# first *drafts* a few tokens cheaply, from the resident chunks alone, and then one streamed pass verifies them all and
 # overwrites their rows with the true ones. This is lesson 10's speculative decoding, with the pool as the proposer.
+#
+# On a GPU this happens by default. The CPU has no copy to wait for, so here we ask for it, with the proposer `"pool"`.
 #
 # **Predict.** We try pools of several sizes on a tiny random model. Which of these depend on the pool's size: the text,
 # or the number of streamed passes?
@@ -91,7 +95,7 @@ full = Context(model, pool=None, max_ctx=256)
 full.feed(prompt)
 truth = list(full.generate(48, stop=[]))
 for pool in (64, 112, 160):
-    context = Context(model, pool, chunk=16, tail=1, exact=True, gate=None)
+    context = Context(model, pool, chunk=16, tail=1, proposer=load_proposer("pool", model))
     context.feed(prompt, lookahead=True)
     assert list(context.generate(48, stop=[])) == truth
     passes[pool] = 48 - context.stats.accepted
@@ -100,11 +104,13 @@ assert passes[160] < passes[64] <= 48
 
 # %% [markdown] tags=["answer"]
 # Only the number of passes. What is resident no longer decides what the model says. It decides how often the draft is
-# right, and so the speed. A random model's drafts are poor; a trained model's are mostly right.
+# right, and so the speed. [Performance](../../docs/performance.md#exact-mode) says how often a trained model's is.
 
 # %% [markdown]
 # If each guess is right with the chance `p`, a round of `k` guesses gives `1 + p + ... + p^k` tokens on average, for
-# `k` cheap steps and one copy. Drafting pays only where the copy is several steps long, which is why a gate watches it.
+# `k` cheap steps and one copy. As the picture shows for `k = 5`, that pays only where the copy is several steps long.
+# So before each round the engine picks the best `k` from 0 to 5. It estimates `p` from the last rounds, and the two
+# times from the bytes that each moves. Unlike lesson 10's gate it reads no clock, so a run repeats bit for bit.
 
 # %% tags=["plot"]
 STEP, GUESSES, chances = 18, 5, np.linspace(0, 1, 101)
@@ -135,9 +141,10 @@ print(check_join(join))
 # %% [markdown]
 # ## Read next
 #
+# - [`refimpl/minimal.py`](../../refimpl/minimal.py): exact mode on a real model, with this `join`, in one short file.
 # - [`refimpl/ops/partial_attention.py`](../../refimpl/ops/partial_attention.py): your `join`, for every token and head.
 # - [`refimpl/paging/streaming.py`](../../refimpl/paging/streaming.py): the double buffer that the pieces go through.
-# - [`refimpl/decoding/speculation/proposers/pool_draft.py`](../../refimpl/decoding/speculation/proposers/pool_draft.py): the draft.
+# - [`pool_draft.py`](../../refimpl/decoding/speculation/proposers/pool_draft.py): the draft, and its length.
 # - Milakov and Gimelshein, [Online normalizer calculation for softmax](https://arxiv.org/abs/1805.02867), 2018.
 # - Dao et al., [FlashAttention](https://arxiv.org/abs/2205.14135), 2022: the same join, between tiles on a GPU.
 # - Sun et al., [TriForce](https://arxiv.org/abs/2404.11912), 2024: a model that drafts from a part of its own cache.

@@ -228,7 +228,7 @@ print(check_my_pager(MyPager))
 # %% [markdown]
 # ## Read next
 #
-# - [`refimpl/conformance/pagers/pager_machine.py`](../../refimpl/conformance/pagers/pager_machine.py): the stateful test, and
+# - [`pager_machine.py`](../../refimpl/conformance/pagers/pager_machine.py): the stateful test, and
 #   [`judge.py`](../../refimpl/conformance/pagers/judge.py), its judge.
 # - [`refimpl/paging/page_table.py`](../../refimpl/paging/page_table.py): our pager, to compare with yours.
 # - Claessen and Hughes, [QuickCheck](https://doi.org/10.1145/351240.351266), 2000: where property-based testing began.

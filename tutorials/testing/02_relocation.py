@@ -41,6 +41,9 @@ print(f"after a lookahead: chunks {context.resident_chunks()}; {context.stats.pa
 # | `batch` | the chunks that go through the model at once | 1 or more |
 # | `placement_seed` | shuffles the order in which blocks are handed out | `None`, or a number from 0 |
 #
+# We always name a policy, so that attention reads the pool alone. With none, a context is in
+# [exact mode](../paging/11_exact_mode.py), and reads the evicted chunks too.
+#
 # Plain feeding only ever evicts. `lookahead=True` also asks the policy for a reselect, and that is what recalls chunks.
 #
 # ## A first attempt
@@ -66,7 +69,7 @@ tried = {"first attempt": [], "second attempt": []}  # the size of the pool and 
 @given(text=st.lists(st.integers(0, VOCAB - 1), min_size=1), cut=st.integers(0, 100))
 def first_attempt(text, cut):
     tried["first attempt"].append((64, len(text)))
-    assert_schedule({"pool": 64, "chunk": 8, "tail": 2}, text, cut)
+    assert_schedule({"pool": 64, "chunk": 8, "tail": 2, "policy": "scan"}, text, cut)
 
 
 first_attempt()
@@ -103,7 +106,7 @@ assert evicting == 0
 def pools(draw):
     chunk, sinks, tail = draw(st.integers(2, 4)), draw(st.integers(0, 1)), draw(st.integers(1, 2))
     blocks = sinks + tail + draw(st.integers(2, 3))
-    return {"pool": blocks * chunk, "chunk": chunk, "sinks": sinks, "tail": tail}
+    return {"pool": blocks * chunk, "chunk": chunk, "sinks": sinks, "tail": tail, "policy": "scan"}
 
 
 @st.composite

@@ -6,7 +6,7 @@
 #
 # We use the `Context` of lesson 2, with three tiny models. One has only full attention, one is a *hybrid* that also has
 # a recurrent state, and one also has sliding windows. [Each kind](../paging/06_what_is_paged.py) takes its own path
-# through the cache.
+# through the cache. `POOL` has `exact=False`, so they run under the policy `scan`, and evicted chunks are out of sight.
 
 # %%
 import numpy as np
@@ -58,8 +58,8 @@ assert np.array_equal(one, two) and not np.allclose(one, right, atol=0.01)
 # ## Two oracles
 #
 # The obvious oracle is the *full cache*, which keeps everything: `Context(model, pool=None)`. Comparing two
-# implementations like this is called *differential testing*. But once the pool has evicted a chunk, it is *meant* to
-# differ from the full cache.
+# implementations like this is called *differential testing*. For exact mode, the default, that is all the oracle we
+# need. But under a policy, once the pool has evicted a chunk, it is *meant* to differ from the full cache.
 #
 # So we need to say exactly what eviction means: **the absent chunks are masked out of full attention, and nothing else
 # changes.** That is easy to compute slowly. `masked_logits` keeps every key and value in a Python list, and for each
@@ -147,7 +147,7 @@ seeded = settings(max_examples=30, derandomize=True, phases=[Phase.generate], da
 def pools(draw):
     chunk, sinks, tail = draw(st.integers(2, 4)), draw(st.integers(0, 1)), draw(st.integers(1, 2))
     blocks = sinks + tail + draw(st.integers(2, 3))
-    return {"pool": blocks * chunk, "chunk": chunk, "sinks": sinks, "tail": tail}
+    return {"pool": blocks * chunk, "chunk": chunk, "sinks": sinks, "tail": tail, "policy": "scan"}
 
 
 @st.composite

@@ -17,7 +17,7 @@ seeded = settings(max_examples=30, derandomize=True, phases=[Phase.generate], da
 def pools(draw):
     chunk, sinks, tail = draw(st.integers(2, 4)), draw(st.integers(0, 1)), draw(st.integers(1, 2))
     blocks = sinks + tail + draw(st.integers(2, 3))
-    return {"pool": blocks * chunk, "chunk": chunk, "sinks": sinks, "tail": tail}
+    return {"pool": blocks * chunk, "chunk": chunk, "sinks": sinks, "tail": tail, "policy": "scan"}
 
 
 def read(context, tokens, lookaheads=()):
