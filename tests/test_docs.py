@@ -1,4 +1,4 @@
-"""The manual's examples run, and its reference is complete."""
+"""The manual's examples run, its reference is complete, and its figures agree with the code and with each other."""
 
 import ast
 import inspect
@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -16,15 +17,21 @@ import refimpl
 from refimpl import Context, PrefixCache, conformance, load_model, load_proposer
 from refimpl.app.cli.main import make_parser
 from refimpl.app.planning.pool_size import MAX_AUTO_POOL
+from refimpl.app.server import limits
+from refimpl.app.serving import service
+from refimpl.app.serving.sampling_defaults import MAX_TOKENS
 from refimpl.checkpoints.tokenizer import Tokenizer
 from refimpl.conformance.answers import OPS
 from refimpl.conformance.pagers.rules import RULES
 from refimpl.conformance.pagers.trace_format import EVENTS
+from refimpl.decoding.speculation.proposers.pool_draft import LINK_SLOWDOWN, PoolDraft
+from refimpl.defaults import APPROXIMATE_POOL
 from refimpl.paging.settings import LOOKAHEAD, RECENT, Settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STAND_IN = tiny("qwen3_5")
+INTERNAL = ["listen", "keep_best", "host_need", "park", "resume"]  # members of `Context`
 # What a page's fragments take for granted.
 PRELUDE = f"""
 from refimpl import *
@@ -36,6 +43,18 @@ context.feed(ids)
 
 def text_of(page):
     return (ROOT / "docs" / page).read_text(encoding="utf-8")
+
+
+def section_of(page, heading):
+    """The text between this heading and the next."""
+    (section,) = re.findall(rf"^#+ {re.escape(heading)}\n(.*?)(?=^#+ |\Z)", text_of(page), re.DOTALL | re.MULTILINE)
+    return section
+
+
+def rows_of(page, heading):
+    """The cells of each row of a section's tables, less their headers."""
+    rows = re.findall(r"^\| (.*)\|\n(?!\|-)", section_of(page, heading), re.MULTILINE)
+    return [[cell.strip(" *") for cell in row.split("|")] for row in rows]
 
 
 def blocks_of(page):
@@ -80,8 +99,20 @@ def test_every_link_and_source_file_that_a_page_names_exists(page):
     for path, _, anchor in links:
         target = page.parent / path if path else page
         assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{path}#{anchor}"
-    folders = [ROOT, ROOT / "refimpl", ROOT / "cuda_kernels", ROOT / "cuda_kernels" / "ops"]
+    folders = [ROOT / name for name in ("", "refimpl", "refimpl/course", "cuda_kernels", "cuda_kernels/ops")]
     assert [file for file in files if not any((folder / file).exists() for folder in folders)] == []
+
+
+def test_every_link_from_the_course_to_a_heading_of_the_manual_leads_there():
+    lessons = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "tutorials").glob("*/*.py"))
+    links = re.findall(r"/docs/(\w+\.md)#([\w-]+)\)", lessons)
+    assert links and [(page, anchor) for page, anchor in links if anchor not in anchors_of(page)] == []
+
+
+def test_the_readmes_table_lists_every_page():
+    """The site's navigation is made from it."""
+    listed = re.findall(r"^\| \[.*?\]\((docs/\w+\.md)\)", text_of("../README.md"), re.MULTILINE)
+    assert sorted(ROOT / page for page in listed) == PAGES[1:]
 
 
 @each_page(commands_of)
@@ -108,13 +139,15 @@ def test_the_examples_run(page, tmp_path):
         elif language == "sh":
             for command in [command for command in commands_in(code) if " bench " not in command]:
                 command = re.sub(r"MODEL|SMALL|HuggingFaceTB/\S+", shlex.quote(STAND_IN), command).replace("~", ".")
+                if command.split()[1] in ("generate", "chat", "trace"):  # random weights seldom write a stop token
+                    command += " --max-tokens 70"
                 done = run(command, tmp_path)
                 assert done.returncode == 0, command + done.stderr
 
 
 @pytest.mark.gpu
 def test_the_example_for_a_gpu():
-    (code,) = [code for language, code in blocks_of("kernels.md") if language == "python"]
+    (code,) = [code for language, code in blocks_of("gpu.md") if language == "python"]
     assert run([sys.executable, "-c", code], ROOT).stdout.startswith("[[0.99")
 
 
@@ -124,13 +157,27 @@ def missing_from(page, names):
 
 
 def test_the_reference_names_every_export_and_argument():
-    members = [
-        name for name in vars(Context) if not name.startswith("_") and name not in ("listen", "keep_best")
-    ]  # internal
+    members = [name for name in vars(Context) if not name.startswith("_") and name not in INTERNAL]
     functions = [load_model, load_proposer, Context, Context.feed, Context.generate, PrefixCache, PrefixCache.prefill]
     arguments = {name for function in functions for name in inspect.signature(function).parameters} - {"self"}
     assert missing_from("api.md", [*refimpl.__all__, *members, *arguments]) == []
-    assert missing_from("conformance.md", [*conformance.__all__, *EVENTS, *RULES, *OPS]) == []
+    assert missing_from("conformance.md", [*EVENTS, *RULES]) == missing_from("kernel_checks.md", OPS) == []
+    assert missing_from("kernel_checks.md", missing_from("conformance.md", conformance.__all__)) == []
+
+
+def test_the_examples_import_only_from_the_stable_paths():
+    stable = re.findall(r"`([\w.]+)`", " ".join(cells[0] for cells in rows_of("api.md", "Stable import paths")))
+    code = "".join(code for page in PAGES for _, code in blocks_of(page))
+    imported = set(re.findall(r"^(?:from|import) ((?:refimpl|cuda_kernels)[\w.]*)", code, re.MULTILINE))
+    assert len(imported) > 3 and imported <= set(stable)
+
+
+def test_the_layout_has_the_layers_of_the_import_contracts():
+    contracts = tomllib.loads(text_of("../pyproject.toml"))["tool"]["importlinter"]["contracts"]
+    layers = [layer for contract in contracts for layer in contract.get("layers", []) if layer != "__main__"]
+    shown = [" | ".join(re.findall(r"`(\w+)[./]", cells[0])) for cells in rows_of("layout.md", "The layers")]
+    assert shown[: len(layers)] == layers
+    assert len(re.findall(r"^\d\. ", section_of("layout.md", "The import contracts"), re.MULTILINE)) == len(contracts)
 
 
 def defaults_of(function):
@@ -153,8 +200,8 @@ def test_the_table_of_arguments_has_the_real_defaults():
     for names, values in re.findall(r"^\| ((?:`\w+`(?:, )?)+) \| ([\d`][^|]*) \|", text_of("api.md"), re.MULTILINE):
         if (names := re.findall(r"\w+", names))[0] in real:
             quoted |= zip(names, ast.literal_eval(f"[{values.replace('`', '')}]"), strict=True)
-    assert quoted.items() <= real.items() and {"pool", "policy", "tail", "tau"} <= quoted.keys()
-    assert all(getattr(Settings, name, value) == value for name, value in quoted.items())
+    assert quoted.items() <= real.items() and {"pool", "policy", "exact", "gate", "tail", "tau"} <= quoted.keys()
+    assert all(getattr(Settings, name, value) == value for name, value in quoted.items() if value is not None)
 
 
 @pytest.mark.parametrize(
@@ -164,12 +211,63 @@ def test_the_table_of_arguments_has_the_real_defaults():
         ("design.md", f"`sinks` chunks ({Settings.sinks}), and the `tail` chunks before the newest ({Settings.tail})"),
         ("design.md", f"runs the last {LOOKAHEAD} tokens"),
         ("policies.md", f"in mid-answer the last {RECENT}"),
-        ("commands.md", f"`--max-pool` ({MAX_AUTO_POOL:,})"),
+        ("commands.md", f"a cap of {MAX_AUTO_POOL:,} under a policy"),
+        ("commands.md", f"`--max-tokens` ({MAX_TOKENS:,})"),
+        ("exact.md", f"`--max-pool` ({MAX_AUTO_POOL:,})"),
+        ("exact.md", f"| `Context`, under a policy | {APPROXIMATE_POOL} slots |"),
+        ("exact.md", f"from 0 to {PoolDraft.max_guesses} guesses"),
+        ("exact.md", f"counted as {LINK_SLOWDOWN} on the device"),
+        ("server.md", f"`--max-tokens` ({MAX_TOKENS:,})"),
+        ("server.md", f"| {limits.MOST_DEPTH} deep |"),
+        ("server.md", f"keys included | {limits.MOST_PARTS:,} |"),
+        ("server.md", f"numbers included | {limits.MOST_VALUES:,};"),
+        ("server.md", f"may be ids, {limits.MOST_IDS:,} |"),
+        ("server.md", f"{service.SPARE_CHARACTERS:,} characters, and {service.CHARACTERS_PER_TOKEN} more for each"),
+        ("server.md", f"| {service.RENDERING_SECONDS:g} s of CPU time |"),
         ("../tutorials/paging/07_choosing_what_to_keep.py", f"{Settings.tau} by default"),
     ],
 )
 def test_prose_quotes_the_real_defaults(page, words):
     assert words in " ".join(text_of(page).split())
+
+
+def figures(page, heading, label, nth=0):
+    """The cells after the first, in a section's nth row with this label. Plain numbers become floats."""
+    _, *cells = [cells for cells in rows_of(page, heading) if cells[0] == label][nth]
+    return [float(cell.replace(",", "")) if re.fullmatch(r"[\d,]+(\.\d+)?", cell) else cell for cell in cells]
+
+
+def test_the_readmes_headline_figures_are_those_of_their_pages():
+    full_speed, _, full_mib = (figures("performance.md", "From 4K to 256K", "full cache", n)[-1] for n in range(3))
+    exact_ms = figures("performance.md", "Exact mode", "An undrafted step, ms")[-1]
+    exact_gib = figures("performance.md", "Exact mode", "Device memory less the weights, GiB")[-1]
+    lru, scan, memory = (
+        figures("quantised.md", "Qwen3.6-27B in Q4_K_M", label)
+        for label in ("Decoding, tokens/s: `lru`", "`scan`", "All device memory, GiB")
+    )
+    told, untold, first, listed = (
+        [f"{count:g}" for count in figures("recall.md", "Harder questions", label)]
+        for label in (
+            "Instructions follow it", "The same, its start unknown", "The question comes first",
+            "One reply lists all facts",
+        )
+    )  # fmt: skip
+    ratios = [cells[n] for cells in rows_of("performance.md", "Attention") if "f16" in cells[0] for n in (3, 6)]
+    (seconds,) = re.findall(r"reads 256K tokens in \*\*([\d.]+) s", text_of("performance.md"))
+    claims = [
+        f"needs {full_mib / 1024:.1f} GiB beside the weights, and a step takes {1000 / full_speed:.0f} ms",
+        f"in {exact_gib} GiB, at {exact_ms:.0f} ms a step",
+        f"{scan[0]:.0f} tokens/s at 8K and {scan[1]:.0f} at 256K, paging included, in {memory[1]} GiB",
+        f"The original decodes {lru[3]} on",
+        f"{told[2]} of {told[0]} on SmolLM2-135M and {told[5]} on -360M. The full cache finds {told[1]} and {told[4]}",
+        f"starts, `scan` finds {untold[2]} and {untold[5]}",
+        f"{first[2]} of {first[0]} facts when the question came first, and {listed[2]} of {listed[0]} when",
+        f"The full cache found {first[1]} and {listed[1]}, and exact mode {first[3]} and {listed[3]}",
+        f"takes {min(ratios, key=float)} to {max(ratios, key=float)} of the time",
+        f"reads 256K tokens in {seconds} s",
+    ]
+    readme = " ".join(text_of("../README.md").split())
+    assert [claim for claim in claims if claim not in readme] == []
 
 
 def test_the_tests_that_the_manual_names_exist():
