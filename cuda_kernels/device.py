@@ -136,20 +136,20 @@ class GpuDevice:
 
     def gatherer(self, runs: Sequence[np.ndarray]) -> Callable[[Array, int], None]:
         addresses, length = row_addresses(runs), min(run.shape[1] for run in runs)
+        sources, any_address = self.upload(addresses), int(np.bitwise_or.reduce(addresses))
 
         def gather_in(target: Array, start: int) -> None:
             (rows, size), (address, pitch) = target.shape, _address_and_pitch(target)
             require(rows == len(addresses) and 0 <= start <= length - size, "a gather's ends do not match")
-            unaligned = (np.bitwise_or.reduce(addresses) | address | pitch | start | size) % UNIT  # in tiny models
+            unaligned = (any_address | address | pitch | start | size) % UNIT  # in tiny models
             if unaligned or not self._all_pinned:  # a kernel cannot read pageable memory
                 for run in runs:
                     self.copy_in(target[: len(run)], run[:, start : start + size])
                     target = target[len(run) :]
                 return
-            sources = self.upload(addresses + start)
             self.copy_stream.wait_event(_mark(cupy.cuda.get_current_stream()))
             with self.copy_stream:
-                gather(address, pitch, sources, size)
+                gather(address, pitch, sources, start, size)
             self._keep_until_done(self.copy_stream, (target, sources, runs))
 
         return gather_in

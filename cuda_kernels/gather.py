@@ -21,11 +21,11 @@ _store = instruction("st.global.v4.u32 [$0], {$1,$2,$3,$4};", "lrrrr -> ", NotIm
 
 
 @cuda.jit
-def gather_kernel(target: int, pitch: int, sources: Array, units: int) -> None:
-    """Row i of the target is `units` units from the address sources[i]. The simulator has no such addresses."""
+def gather_kernel(target: int, pitch: int, sources: Array, start: int, units: int) -> None:
+    """Row i of the target is `units` units from the address sources[i] + start. The simulator has no addresses."""
     for index in range(cuda.grid(1), len(sources) * units, cuda.gridsize(1)):
         row, unit = divmod(uint32(index), uint32(units))
-        a, b, c, d = _load(sources[row] + int(unit) * UNIT)
+        a, b, c, d = _load(sources[row] + start + int(unit) * UNIT)
         _store(target + int(row) * pitch + int(unit) * UNIT, a, b, c, d)
 
 
@@ -34,6 +34,6 @@ def row_addresses(runs: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([run.ctypes.data + run.strides[0] * np.arange(len(run), dtype=np.int64) for run in runs])
 
 
-def gather(target: int, pitch: int, sources: Array, size: int) -> None:
-    """Every address, the pitch and the rows' size must be multiples of UNIT."""
-    launch(gather_kernel, (BLOCKS,), THREADS, target, pitch, sources, size // UNIT)
+def gather(target: int, pitch: int, sources: Array, start: int, size: int) -> None:
+    """Every address, the pitch, `start` and the rows' size must be multiples of UNIT."""
+    launch(gather_kernel, (BLOCKS,), THREADS, target, pitch, sources, start, size // UNIT)

@@ -42,7 +42,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("until"):  # so that rounds which are cut short do not all try the same tests
-        random.Random(config.getoption("hypothesis_seed")).shuffle(items)
+        random.Random(config.getoption("hypothesis_seed") or 0).shuffle(items)
 
 
 def pytest_runtest_setup(item):

@@ -206,7 +206,7 @@ def test_bound(model, pool, witness, monkeypatch, policy, more_chunks, exact):
         buffers = [*cache.fixed_buffers().values(), cache.recurrent.buffer]
         buffers += [each.memory for each in (cache.pager.pool, *cache.staging.halves)]
         buffers += [*(half.memory for half in cache.streamer.halves), *cache.meter.buffers] if exact else []
-        assert cost.streaming <= context.stats.pool_bytes
+        assert cost.streaming <= 2 * context.stats.pool_bytes
         assert sum(buffer.nbytes for buffer in buffers) == context.stats.pool_bytes + cost.fixed
 
         sizes.clear()

@@ -26,16 +26,26 @@ def compress_prompt(ids: list[int], model: Model, drafter: Model, ratio: float, 
 
     The first `keep` tokens, such as a system prompt and tools, stay whole and do not count towards the ratio.
     """
-    ids, drafter, ratio = token_ids(ids, model.vocab_size), checked_drafter(drafter), checked_ratio(ratio)
+    ids, ratio = token_ids(ids, model.vocab_size), checked_ratio(ratio)
+    return compress_with(reader_for(drafter), ids, model, ratio, keep)
+
+
+def reader_for(drafter: Model) -> Reader:
+    return Reader(drafter, settings_for(checked_drafter(drafter), DRAFTER_POOL, kv=None, max_ctx=None))
+
+
+def compress_with(reader: Reader, ids: list[int], model: Model, ratio: float, keep: int = 0) -> list[int]:
+    """A reader that is used again skips the beginning that the prompts share."""
     whole = -(-whole_number("keep", keep, least=0) // SPAN)
     spans = -(-len(ids) // SPAN) - whole
     quota = max(1, math.floor(ratio * spans))
     if len(ids) <= QUERIES or quota >= spans:
         return ids
-    reader = Reader(drafter, settings_for(drafter, DRAFTER_POOL, kv=None, max_ctx=None))
     scores = chunk_importance(reader, ids, model.tokenizer, model.vocab_size, SPAN)
     if np.isnan(scores).all():
-        raise KVFlashError(f"the drafter {drafter.name} could score no part of this prompt; do not compress it")
+        raise KVFlashError(
+            f"the drafter {reader.sequence.model.name} could score no part of this prompt; do not compress it"
+        )
     head, rest = ids[: whole * SPAN], ids[whole * SPAN :]
     kept = choose_spans(rest, scores[whole:], quota)
     return head + [id_ for position, id_ in enumerate(rest) if position // SPAN in kept]

@@ -82,7 +82,13 @@ def test_a_worked_example():
     mass = np.array([0.3, 0.02, 0.2, 0.03, 0.05, 0, 0, 0, 0, 0.3])
     moment = Moment("fact", 640, [], [2], np.zeros((1, 1, 1, 2), np.float32), mass)
     recording = Recording(
-        "none", 1, Paged(Heads(1, 1, 2, 1.0), (1.0,)), [0] * 640, np.zeros((1, 10, 64, 1, 2)), [moment]
+        "none",
+        1,
+        Paged(Heads(1, 1, 2, 1.0), (1.0,)),
+        [0] * 640,
+        np.zeros((1, 10, 64, 1, 2)),
+        [moment],
+        np.ones((1, 1), np.float32),
     )
     (best,), (lru,) = replay(recording, None, 448), replay(recording, make_policy("lru"), 448)
     assert (best.mass, best.of_best, best.recalled) == (pytest.approx(0.9), 1, True)

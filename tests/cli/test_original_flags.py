@@ -46,7 +46,7 @@ def test_their_flags_mean_ours(options, command, theirs, ours):
 def test_a_variable_counts_and_a_flag_beats_it(options, command):
     variables = {"DFLASH_KVFLASH": "1024", "DFLASH_KVFLASH_TAU": "9", "DFLASH_KVFLASH_MAX_POOL": "512"}
     variables |= {"DFLASH_KVFLASH_DRAFTER": "d", "DFLASH27B_KV_F16": "1", "DFLASH27B_KV_K": "q8_0"}
-    same = "--pool 1024 --tau 9 --max-pool 512 --drafter d --kv q8_0"
+    same = "--kvflash 1024 --tau 9 --max-pool 512 --drafter d --kv q8_0"
     assert options(f"{command} m", **variables) == options(f"{command} m {same}")
     flags = f"{command} m --pool auto --tau 64 --max-pool 768 --policy lru --kv f32"
     assert options(flags, **variables, DFLASH_KVFLASH_POLICY="qk") == options(flags)

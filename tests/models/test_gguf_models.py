@@ -4,9 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from checkpoint_tools import FIXTURES, TOLERANCE, failure_of, needs_published, published_copy
+from checkpoint_tools import FIXTURES, TOLERANCE, copy_of, failure_of, needs_published, published_copy
 from gguf_tools import GOLDEN, PUBLISHED, QUANTISED, contents, expected, floats, golden, published, spoiled, write
 from safetensors.numpy import load_file
+from scripts import assert_close
 
 from refimpl import Context, KVFlashError, PrefixCache, load_model, load_proposer
 from refimpl.models.dflash import load_dflash
@@ -271,3 +272,32 @@ def test_published_log_probabilities(name, round_activations, device):
         f"{name}: same top token at {np.mean(same):.2%}; errors: mean {np.mean(errors):.2g}, max {np.max(errors):.2g}"
     )
     assert np.mean(same) >= 0.97 if round_activations else np.max(errors) <= 0.02
+
+
+def test_a_smollm3_file_is_a_llama_whose_every_fourth_layer_has_no_rope(tmp_path):
+    """The tiny SmolLM3, written as llama.cpp's converter would: with the rows of q and k interleaved."""
+    folder = copy_of("smollm3", tmp_path, no_rope_layers=[1, 1, 1, 0])
+    model, names = load_model(folder), {"embed_tokens": "token_embd", "norm": "output_norm", "o_proj": "attn_output"}
+    names |= {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
+    names |= {f"{part}_proj": f"attn_{part}" for part in "qkv"} | {
+        f"{p}_proj": f"ffn_{p}" for p in ("gate", "up", "down")
+    }
+    heads, tensors = model.layout[0].heads, {}
+    for name, weight in load_file(folder / "model.safetensors").items():
+        _, *path, _ = name.split(".")
+        if path[-1] in ("q_proj", "k_proj"):
+            weight = weight.reshape(-1, 2, heads.size // 2, model.width).swapaxes(1, 2).reshape(weight.shape)
+        layer = f"blk.{path[1]}." if path[0] == "layers" else ""
+        tensors[f"{layer}{names[path[-1]]}.weight"] = "f32", weight.shape, weight.astype(np.float32).tobytes()
+    keys = {"block_count": 4, "embedding_length": model.width, "context_length": 8192, "feed_forward_length": 24}
+    keys |= {"attention.head_count": heads.query_heads, "attention.head_count_kv": heads.kv_heads}
+    keys |= {"attention.key_length": heads.size, "attention.layer_norm_rms_epsilon": model.config.eps}
+    keys = {f"smollm3.{key}": value for key, value in (keys | {"rope.freq_base": 50_000.0}).items()}
+    twin = load_model(write(tmp_path / "model.gguf", {"general.architecture": "smollm3"} | keys, tensors))
+    assert_close(*(Context(each).feed(range(90), all_logits=True) for each in (twin, model)))
+
+
+@pytest.mark.parametrize("layers", [[1, 0], [1, 0, 1, 2], "all"])
+def test_a_wrong_no_rope_layers_is_refused_by_name(tmp_path, layers):
+    with pytest.raises(KVFlashError, match="no_rope_layers"):
+        load_model(copy_of("smollm3", tmp_path, no_rope_layers=layers))

@@ -168,7 +168,7 @@ def test_streaming_sends_each_piece_once_and_ahead_of_its_use(monkeypatch, pool,
     pager = filled(pool, blocks + absent, device := Recording())
     for name, applies in [("NARROW_COPY_BYTES", pool["batch"] == 1), ("PIECE_BYTES", pool["batch"] > 1)]:
         monkeypatch.setattr(streaming, name, fitting * pager.pool.block_bytes // LAYERS + 1 if applies else 1 << 30)
-    order, size = [0, 1, 0], max(min(fitting, blocks), 1)
+    order, size = [0, 1, 0], max(min(fitting, LAYERS * blocks), 1)
     streamer, q = streaming.Streamer(pager, HEADS, order, lambda *_: None), np.zeros((1, 2, 32), np.float32)
     for turn in [0, 1, 2] * passes:
         streamer.attend(turn, q, np.int32([pager.table.length]))

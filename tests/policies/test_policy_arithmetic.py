@@ -68,7 +68,7 @@ def rows_of(chunk):
     return slice(chunk * CHUNK, (chunk + 1) * CHUNK)
 
 
-def literal_qk(heads, candidates, paged):
+def literal_qk(heads, candidates, layers):
     best = defaultdict(lambda: defaultdict(lambda: -1.0))
     for layer, q, k in heads:
         for chunk in candidates:
@@ -78,9 +78,10 @@ def literal_qk(heads, candidates, paged):
     return [np.mean(list(best[chunk].values())) for chunk in candidates]
 
 
-def literal_scan(heads, candidates, paged):
+def literal_scan(heads, candidates, layers):
     votes = []
-    for _, q, k in heads:
+    for layer, q, k in heads:
+        paged = layers[layer]
         for position in range(LENGTH - WINDOW, LENGTH):
             mass = []
             for chunk in candidates:
@@ -91,9 +92,10 @@ def literal_scan(heads, candidates, paged):
     return [max(s[chunk], 0.9 * s.get(chunk - 1, 0)) for chunk in candidates]
 
 
-def literal_drafter(heads, candidates, paged):
+def literal_drafter(heads, candidates, layers):
     strongest = np.zeros((8, LENGTH))
-    for _, q, k in heads:
+    for layer, q, k in heads:
+        paged = layers[layer]
         q, k = (turned(x, -np.arange(LENGTH), paged) for x in (q, k))
         for row, position in enumerate(range(LENGTH - 8, LENGTH)):
             weights = np.exp(paged.heads.scale * k[: position + 1] @ q[position])
@@ -123,7 +125,7 @@ def test_scores_follow_their_definitions(monkeypatch, family, kv):
     evidence = evidence_after(model, random_ids(LENGTH), kv=kv)
     qk, scan, drafter = (scores_of(name, evidence) for name in ("qk", "scan", "drafter"))
     target_heads, drafter_heads = (list(tap.heads(cache)) for cache in tap.keys)
-    about = evidence.candidates, evidence.paged
+    about = evidence.candidates, evidence.model.layout
 
     assert len(evidence.candidates) == 18 and all(np.ptp(scores) > 0.02 for scores in (qk, np.log(scan), drafter))
     assert_close(qk, literal_qk(target_heads, *about), 1e-5)
@@ -140,7 +142,7 @@ def test_a_lookahead_scores_with_the_question_in_its_place(monkeypatch):
         context = Context(model, policy=name, drafter=model if name == "drafter" else None, **POOL)
         context.feed(ids, lookahead=True)
         plain = evidence_after(model, ids)  # what the probe, and the drafter, computed
-        expected = literal(tap.heads(list(tap.keys)[-1]), list(context.scores), plain.paged)
+        expected = literal(tap.heads(list(tap.keys)[-1]), list(context.scores), plain.model.layout)
         scale = np.log if name == "scan" else np.array
         assert_close(scale(list(context.scores.values())), scale(expected), tolerance)
 

@@ -6,7 +6,7 @@ from refimpl.app.cli.arguments import add_commands
 from refimpl.app.planning.memory_plan import MemoryPlan
 from refimpl.bench.engine import context, decode, drafts, exact, experts, llamacpp, parity, restore, speculation
 from refimpl.bench.kernels import attention, ladders, products
-from refimpl.bench.workbench import formats, recall, record, replay, rescoring
+from refimpl.bench.workbench import formats, recall, record, replay, rescoring, tradeoff
 
 BENCHMARKS = {
     "attention": attention,
@@ -26,6 +26,7 @@ BENCHMARKS = {
     "record": record,
     "replay": replay,
     "rescoring": rescoring,
+    "tradeoff": tradeoff,
 }
 
 

@@ -48,8 +48,6 @@ def gibibytes(text: str) -> int:
 def in_our_words(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The parsed flags, with those that are more than another name worked out, and notes on what was looked for."""
     given = flags | {"kv": _kv_format(flags), "pool": flags["pool"] or flags["kvflash"] or "auto"}
-    if flags["exact"] is None and ((flags["kvflash"] and not flags["pool"]) or flags["drafter"]):
-        given["exact"] = False  # the original always evicts, and `--drafter auto` may yet find none
     if flags.get("ddtree"):
         given["tree"] = flags["tree"] or TREE_BUDGET
     if flags.get("spark"):
@@ -60,6 +58,8 @@ def in_our_words(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     wanted = given.get("compress") is not None or flags["policy"] in (None, "drafter")
     if flags["drafter"] is None and wanted:
         given["drafter"] = os.environ.get("DFLASH_KVFLASH_DRAFTER") or None
+    if flags["exact"] is None and ((flags["kvflash"] and not flags["pool"]) or given["drafter"] == "auto"):
+        given["exact"] = False  # the original always evicts, even if it finds no drafter
     if given["drafter"] != "auto":
         return given, []
     if not wanted:

@@ -80,7 +80,9 @@ class MemoryPlan:
         weights = self.mixture.least_bytes if capped and self.mixture else self.weight_bytes
         free = None if self.gpu_bytes is None else max(self.gpu_bytes - weights, 0)
         layouts = [self.model.layout, *(model.layout for model, _ in self._small_models)]
-        return pool_size.exact_auto(layouts, settings, free, reserve)
+        choice = pool_size.exact_auto(layouts, settings, free, reserve)
+        first = "the cache comes before the experts, so auto counts only the weights that must be on the GPU"
+        return PoolChoice(choice.slots, [first] * (weights < self.weight_bytes) + choice.steps)
 
     def _approximate_auto(self, settings: Settings, capped: bool, scoring: bool, max_pool: int) -> PoolChoice:
         work, steps = activation_bytes(self.model, self.survey, settings, settings.max_ctx), []

@@ -112,7 +112,8 @@ def _decode_near(context: Context, draft: RiggedDraft, length: int, new_tokens: 
     step = _seconds_to_write(context, draft, UNDRAFTED) / UNDRAFTED
     absent_bytes = (sequence.table.chunks - settings.blocks) * sequence.pager.pool.block_bytes
     draft.on = True
-    _seconds_to_write(context, draft, new_tokens)  # the shapes of a round become graphs
+    for tokens in (3, 5, new_tokens):  # the shapes of a round become graphs
+        _seconds_to_write(context, draft, tokens)
     before, taken = context.stats, _seconds_to_write(context, draft, new_tokens)
     point = {"length": length, "step_ms": 1000 * step, "absent_bytes": absent_bytes}
     per_round = 1 + (context.stats.accepted - before.accepted) / max(context.stats.rounds - before.rounds, 1)

@@ -13,6 +13,7 @@ import numpy as np
 from refimpl.bench.workbench.arms import add_policy_arguments, chosen_policies
 from refimpl.bench.workbench.intervals import bootstrap
 from refimpl.bench.workbench.recording import Moment, Recording
+from refimpl.cache.shares import NO_SHARES
 from refimpl.checkpoints.tokenizer import Tokenizer
 from refimpl.device import CpuDevice
 from refimpl.models.load import load_model, load_tokenizer
@@ -50,6 +51,7 @@ class RecordedEvidence(Evidence):
     def __init__(self, recording: Recording, moment: Moment, settings: Settings, page_table: PageTable) -> None:
         self._recording, self._length = recording, moment.length
         self.settings, self.paged, self.vocab_size = settings, recording.paged, recording.vocab_size
+        self.shares = NO_SHARES  # only exact mode measures them
         self.device, self.frequencies = CpuDevice(), recording.frequencies
         self.ops = self.device.ops
         self.chunks, self.candidates = page_table.chunks, page_table.unprotected()

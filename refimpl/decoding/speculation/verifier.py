@@ -53,8 +53,8 @@ class Verifier:
             self._start, self._tree, self._guess_cache = len(self._sequence.tokens), tree, cache
             self._sequence.pager.append(1)
             cache.show_batch(self._start, tree)
-            shape = "chain" if tree.is_chain else "tree", len(tree.tokens), self._cache.streams
-            self._logits, cache.calls = self._replay(shape, partial(_forward, self._model, cache))
+            self._shape = "chain" if tree.is_chain else "tree", len(tree.tokens), self._cache.streams
+            self._logits, cache.calls = self._replay(self._shape, partial(_forward, self._model, cache))
             self._shares = self._sequence.measured_shares()
             self._keep(0)
 
@@ -71,19 +71,23 @@ class Verifier:
 
     def settle(self) -> None:
         """Write the accepted tokens to the real cache. This is put off until needed, so that a round does it once."""
-        nodes = self._path[self._settled :]
-        if not nodes:
-            return
-        size, guesses = len(self._tree.tokens), self._guess_cache
-        with uninterrupted():
-            if guesses.calls and len(nodes) < size:  # a chain accepted whole needs no replay
-                self._cache.show_batch(self._start + self._settled, [self._tree.tokens[node] for node in nodes])
-                if isinstance(guesses, TreeCache):
-                    self._replay(("keep a path", size, len(nodes)), partial(_repeat, guesses, guesses.show_path(nodes)))
-                else:
-                    self._replay(("keep", size, *nodes), partial(_repeat, guesses, slice(nodes[0], nodes[-1] + 1)))
-            self._cache.recurrent.commit()
-            self._settled = len(self._path)
+        while nodes := self._path[self._settled :]:
+            size, guesses = len(self._tree.tokens), self._guess_cache
+            if isinstance(guesses, TreeCache):  # each length is a graph of its own on a GPU, so only powers of two
+                nodes = nodes[: 1 << len(nodes).bit_length() - 1]
+            with uninterrupted():
+                if guesses.calls and len(nodes) < size:  # a chain that is accepted whole has done it all
+                    self._repeat_for(nodes)
+                self._cache.recurrent.commit()
+                self._settled += len(nodes)
+
+    def _repeat_for(self, nodes: list[int]) -> None:
+        guesses = self._guess_cache
+        self._cache.show_batch(self._start + self._settled, [self._tree.tokens[node] for node in nodes])
+        if isinstance(guesses, TreeCache):
+            self._replay(("keep a path", *self._shape, len(nodes)), partial(_repeat, guesses, guesses.show_path(nodes)))
+        else:
+            self._replay(("keep", *self._shape, *nodes), partial(_repeat, guesses, slice(nodes[0], nodes[-1] + 1)))
 
     def drop_guesses(self) -> None:
         self.settle()
