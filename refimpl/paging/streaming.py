@@ -27,7 +27,7 @@ class Piece(NamedTuple):
 
 
 def piece_chunks(layers: int, heads: Heads, settings: Settings) -> int:
-    """How many chunks of one layer a streamed piece holds. Two never take more room than the pool."""
+    """How many chunks of one layer a streamed piece holds. It never takes more room than the pool."""
     room = NARROW_COPY_BYTES if settings.batch == 1 else PIECE_BYTES
     each = 2 * heads.kv_heads * settings.chunk * settings.format.row_bytes(heads.size)
     return max(1, min(room // each, layers * settings.blocks))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scripts import (
     VOCAB,
     Arbitrary,
+    Detour,
     Feed,
     Generate,
     assert_close,
@@ -94,7 +95,8 @@ def test_schedule_holds_for_any_proposer(model, case, accuracy, tree, seed):
         assert_close(*(model.device.download(read(each)) for each in (context, plain)), tolerance=1e-3)
     stats = context.stats
     assert (stats.page_outs, stats.page_ins) == (plain.stats.page_outs, plain.stats.page_ins)
-    if pool["chunk"] > 1:  # guesses stop short of the next chunk
+    # Guesses stop short of the next chunk, and the cheat does not know the text of a detour.
+    if pool["chunk"] > 1 and not any(isinstance(step, Detour) for step in script):
         assert stats.rounds > 0 and (accuracy < 1 or stats.accepted > 0) and (accuracy > 0 or stats.accepted == 0)
 
 

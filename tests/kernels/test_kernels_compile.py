@@ -106,7 +106,7 @@ def test_each_kernel_compiles(name):
 def test_the_gather_from_host_memory_compiles():
     from cuda_kernels.gather import gather
 
-    assert_compiles_well(launches(TURING, gather, 0, 64, np.zeros(3, np.int64), 32))
+    assert_compiles_well(launches(TURING, gather, 0, 64, np.zeros(3, np.int64), 0, 32))
 
 
 @pytest.mark.parametrize("name", ["linear-bf16-1x3x1096", "gated_mlp-batch", "attend-f16-6-2-64-decode"])
