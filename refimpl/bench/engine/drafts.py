@@ -60,13 +60,14 @@ def run(args: argparse.Namespace) -> None:
     documents, max_ctx = _documents(tokenizer, filler, length), min(length + count + 1024, model.max_ctx)
     full = Context(model, None, max_ctx=max_ctx)
     exact = Context(model, args.pool, max_ctx=max_ctx, proposer=load_proposer("pool", model))
+    note("compiling the kernels")
+    _answer(full, exact, tokenizer.encode(documents["prose"])[: 4 * args.pool], count // 4 + 1, SAMPLED)
     results = {}
-    for name, task in [("warm-up", TASKS["sampled summary"]), *TASKS.items()]:
+    for name, task in TASKS.items():
         note(name)
         parts = [task.question, documents[task.document]][:: 1 if task.first else -1]
         ids = tokenizer.encode_chat([{"role": "user", "content": "\n\n".join(parts)}], enable_thinking=task.thinking)
         results[name] = _answer(full, exact, ids, count, task.sampling)
-    del results["warm-up"]
     figures = {"device": model.device.description, "tasks": results}
     print(json.dumps(figures) if args.json else _report(results, f"{model.name} on {model.device.description}"))
 

@@ -79,9 +79,9 @@ class Arm:
         return scores
 
     def speeds(self, planter: Planter, length: int, count: int) -> dict[str, float]:
-        """Of a summary, in the second of two runs, so that the kernels are compiled."""
-        ids, question = planter.text(length, seed=99).ids, planter.closing("Summarise the text above.")
-        for _ in range(2):
+        """Of a summary. A shorter text is read first, so that the kernels are compiled."""
+        text, question = planter.text(length, seed=99).ids, planter.closing("Summarise the text above.")
+        for ids in (text[: 4 * self._pool], text):
             if self._reader:
                 self._reader.reset()
             reading = seconds(self._context, partial(self._read, ids, question))
