@@ -104,9 +104,9 @@ def assert_near_the_dense_answer(logits, context, mask):
 MOSTLY_F32 = ["f32", "f32", "f32", "f16", "q8_0", "q4_0", "tq3_0"]  # whose bound is the tightest
 
 
-@guarantee(250, MOSTLY_F32, scoring=st.sampled_from([True, True, True, False]))
-def test_pooled_is_full_with_the_absent_chunks_masked(model, pool, script, witness, monkeypatch, scoring):
-    with late_copies(model, monkeypatch):
+@guarantee(250, MOSTLY_F32, scoring=st.sampled_from([True, True, True, False]), late=st.booleans())
+def test_pooled_is_full_with_the_absent_chunks_masked(model, pool, script, witness, monkeypatch, scoring, late):
+    with late_copies(model, monkeypatch, late):
         context, played = witness.watching(Context(model, policy=Arbitrary() if scoring else "lru", **pool)), []
         logits, rules = play(context, script, played), Rules(**pool, scoring=scoring).play(played)
     assert context.resident_chunks() == sorted(rules.resident) and not rules.mask()[-1].all()
@@ -137,12 +137,13 @@ GUESSING = st.sampled_from(["the pool", "nobody", "the pool", "a model", "a mode
     policy=st.just("attention") | every_policy,
     guessing=GUESSING,
     stop=st.integers(0, 6),
+    late=st.booleans(),
 )
-def test_exact_is_the_full_cache(model, pool, script, witness, tmp_path, monkeypatch, policy, guessing, stop):
+def test_exact_is_the_full_cache(model, pool, script, witness, tmp_path, monkeypatch, policy, guessing, stop, late):
     """Through eviction, late copies, speculation, sampling, pins, rewinds and a snapshot."""
     monkeypatch.setattr(host_store, "SLAB_CHUNKS", 5)  # so that a streamed piece is gathered from several slabs
     monkeypatch.setattr(pool_draft, "LINK_SLOWDOWN", 10**6)  # so that drafting pays, however few chunks are absent
-    with late_copies(model, monkeypatch):
+    with late_copies(model, monkeypatch, late):
         proposer = guessing != "nobody" and load_proposer("pool" if guessing == "the pool" else model, model)
         objects, played = under(policy, model) | {"proposer": proposer}, []
         tree = 4 if "trees" in guessing else None

@@ -4,9 +4,10 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def late_copies(model, monkeypatch):
+def late_copies(model, monkeypatch, late=True):
+    """Draw `late` too: a late copy shows a missing wait, and a prompt one shows a copy that starts too soon."""
     with monkeypatch.context() as patch:
-        patch.setattr(model, "device", Unreliable(model.device))
+        patch.setattr(model, "device", Unreliable(model.device) if late else model.device)
         yield
 
 

@@ -15,7 +15,8 @@ from refimpl.paging.host_store import HostStore
 from refimpl.paging.page_table import PageTable
 from refimpl.paging.pager import Pager
 from refimpl.paging.pager_state import chunk_bytes, pager_state, restore_pager
-from refimpl.paging.settings import Settings
+from refimpl.paging.settings import WIDEST_BATCH, Settings
+from refimpl.paging.wide_batch import WideBatch
 from refimpl.support.memory import format_bytes
 
 HEADS, LAYERS = Heads(2, 1, 32, 1.0), 2
@@ -41,6 +42,56 @@ def test_a_setting_is_refused_by_name_just_below_its_least(pool, name, offset):
             Settings(**changed)
     else:
         assert type(getattr(Settings(**changed | {name: np.int64(changed[name])}), name)) is int
+
+
+@many
+@given(st.integers(1, 3), st.integers(-1, 1), st.integers(-1, 99), st.sampled_from([0, 1, None, "yes"]))
+def test_the_other_settings_are_refused_just_beyond_their_limits(batch, offset, lookahead, exact):
+    options = {"pool": None, "max_ctx": 99, "kv": "f32", "batch": batch, "chunk": WIDEST_BATCH // batch + offset}
+    if batch > 1 and offset > 0:
+        with pytest.raises(KVFlashError, match=f"^batch must be at most {WIDEST_BATCH:,}"):
+            Settings(**options)
+    elif lookahead < 0:
+        with pytest.raises(KVFlashError, match=r"^lookahead, if not True or False, must"):
+            Settings(**options).probed(lookahead)
+    else:
+        assert Settings(**options).probed(lookahead) == min(lookahead, Settings(**options).max_lookahead)
+    with pytest.raises(KVFlashError, match=r"^exact must be True or False"):
+        Settings(pool=None, max_ctx=99, kv="f32", exact=exact)
+
+
+@many
+@given(st.integers(1, 5), st.integers(0, 20), st.integers(1, 6), st.integers(0, 20), st.integers(1, 9))
+def test_chunks_open_and_are_unpinned_by_the_positions_in_them(size, length, count, start, span):
+    table = PageTable(99, size, 1, 1)
+    table.append(length)
+    table.pin(0, 30)
+    table.unpin(start, start + span)
+    assert table.pinned == {p // size for p in range(30)} - {p // size for p in range(start, start + span)}
+    assert table.opens_chunk(count) == any(p % size == 0 for p in range(length, length + count))
+
+
+@many
+@given(pools(), st.integers(0, 20), st.integers(1, 8))
+def test_an_abandoned_wide_batch_leaves_the_table_as_it_was(pool, chunks, width):
+    pager = filled(pool | {"batch": 1 + width}, chunks)
+    table, shown = pager.table, pager.resident.table.blocks.tolist()
+    batch = WideBatch(pager, width * pool["chunk"])
+    batch.begin()
+    batch.abandon()
+    assert pager.table is table and pager.resident.table.blocks.tolist() == shown
+
+
+@many
+@given(pools(), st.data())
+def test_blanking_zeroes_the_slots_named_and_no_others(pool, data):
+    pool = filled(pool, 0).pool
+    slots = np.random.default_rng(data.draw(seeds)).random(pool.keys[0].codes[:, 0, :, 0].shape) < 0.5
+    pool.memory[:] = 0xFF
+    pool.blank(pool.memory, slots.ravel())
+    for rows in [*pool.keys, *pool.values]:
+        for part in (rows.codes, rows.scales):
+            assert (part.copy().view(np.uint8) == np.where(slots, 0, 0xFF)[:, None, :, None]).all()
 
 
 @many
@@ -89,6 +140,13 @@ def test_the_host_store_takes_whole_slabs_and_joins_neighbours(monkeypatch, bloc
     store, per_slab = HostStore(CpuDevice(), block_bytes), min(max(slab_bytes // block_bytes, 1), 4)
     store.reserve(chunks)
     assert store.reserved_bytes == -(-chunks // per_slab) * per_slab * block_bytes
+    with monkeypatch.context() as patch:  # only the bytes still missing must be free
+        more, missing = store.reserved_bytes // block_bytes + 3, 3 * block_bytes
+        patch.setattr(host_store, "available_host_memory", lambda: missing - 1)
+        with pytest.raises(KVFlashError, match="of memory is free"):
+            store.reserve(more)
+        patch.setattr(host_store, "available_host_memory", lambda: missing)
+        store.reserve(more)
     for chunk in range(chunks):
         store[chunk][:] = chunk
     wanted = sorted(data.draw(st.sets(st.integers(0, chunks - 1)))) if chunks else []
@@ -191,9 +249,10 @@ DAMAGE = {
 }
 
 
-@settings(max_examples=150)
-@given(pools(), st.integers(1, 9), st.sampled_from([None, None, None, *DAMAGE]), st.booleans())
-def test_a_saved_pager_comes_back_whole_or_is_refused(pool, more, damage, pin):
+@pytest.mark.parametrize("damage", [None, *DAMAGE])
+@settings(max_examples=15)
+@given(pools(), st.integers(1, 9), st.booleans())
+def test_a_saved_pager_comes_back_whole_or_is_refused(damage, pool, more, pin):
     pool = pool | {"pool": pool["pool"] + pool["chunk"]}
     pager = filled(pool, pool["pool"] // pool["chunk"] + more)
     pager.pin(0, int(pin))
