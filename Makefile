@@ -18,11 +18,11 @@ docs: .venv/installed-docs .venv/installed-ptx
 
 # No GPU, no download and no PyTorch.
 test: .venv/installed-test
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 # The rest of what runs without a GPU: real models, PyTorch as an oracle, more families and more kernel cases.
 test-slow: .venv/installed-test .venv/installed-peers .venv/installed-docs .venv/installed-clients
-	$(BIN)/pytest -n 2 -m "(slow or real_model) and not gpu"
+	$(BIN)/pytest -n 2 --dist worksteal -m "(slow or real_model) and not gpu"
 
 # Every property, with random draws. Give SEED to repeat a run.
 MINUTES ?= 30

@@ -44,9 +44,9 @@ def check_tally(name, tally, draws, least):
     assert not rare, f"too few of {draws} draws did these: {rare}"
 
 
-def guarantee(draws, formats=(*FORMATS, "tq3_0"), least=None, **strategies):
+def guarantee(draws, formats=(*FORMATS, "tq3_0", *FORMATS), least=None, **strategies):
     """Makes a test of a function that takes any of `model`, `pool`, `script`, `witness`, `tmp_path` and `monkeypatch`,
-    and the `strategies`. There is no written example: only draws count towards `least`.
+    and the `strategies`. A format is drawn as often as it is listed. Only draws count towards `least`.
     """
 
     def decorate(body):
@@ -78,6 +78,9 @@ def guarantee(draws, formats=(*FORMATS, "tq3_0"), least=None, **strategies):
             check_tally(request.node.name, tally, count, wanted)
 
         test.__name__, test.__doc__, test.__module__ = body.__name__, body.__doc__, body.__module__
+        if draws < 100:  # for the minor properties, only the slow tests take the checkpoints
+            kinds = ["stand-ins", pytest.param("all checkpoints", marks=pytest.mark.slow)]
+            test = pytest.mark.parametrize("subjects", kinds, indirect=True)(test)
         return pytest.mark.hypothesis(test)
 
     return decorate

@@ -8,6 +8,8 @@ from tiny_checkpoints import tiny
 from refimpl.app.cli.main import main
 from refimpl.models.load import survey_model
 
+pytestmark = pytest.mark.slow
+
 MODEL = tiny("qwen3_5_moe")
 SMALL = ["bench", "context", MODEL, "--pool", "448", "--batch", "2", "--new-tokens", "1"]
 

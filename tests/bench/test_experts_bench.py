@@ -16,6 +16,8 @@ from refimpl.models.expert_placement import MARGIN, ExpertLayer, MixtureOnGpu
 from refimpl.models.load import survey_model
 from refimpl.ops import Ops
 
+pytestmark = pytest.mark.slow
+
 MODEL = tiny("qwen3_5_moe")
 SIZES = {"pool": 512, "kv": "q8_0", "max_ctx": 2112}
 SMALL = ["bench", "experts", MODEL, "--pool", 512, "--max-ctx", 2112, "--new-tokens", 5]

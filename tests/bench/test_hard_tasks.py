@@ -22,6 +22,8 @@ from refimpl.bench.workbench.trials import ask_all
 from refimpl.paging import settings
 from refimpl.policies.scan import Scan
 
+pytestmark = pytest.mark.slow
+
 STORY = resources.files("refimpl.bench") / "story.txt"
 GOOD = {"context": "The gate is green. " * 30, "input": "What colour is the gate?", "answers": ["green"], "_id": 7}
 

@@ -7,6 +7,8 @@ from tiny_checkpoints import tiny
 
 from refimpl.bench.facts import story
 
+pytestmark = pytest.mark.slow
+
 
 def figures(kvflash, tmp_path, name, *flags):
     (tmp_path / "filler.txt").write_text("\n\n".join(story()))
@@ -22,7 +24,6 @@ def test_drafts_agree_with_the_full_cache_on_every_task(kvflash, tmp_path):
     assert [each["other_tokens"] for each in tasks.values()] == [0] * 6
 
 
-@pytest.mark.slow
 def test_the_tradeoff_has_every_arm_and_task(kvflash, tmp_path):
     rows = figures(kvflash, tmp_path, "tradeoff", "--lengths", 1000, "--facts", 2, "--seeds", 0, "--new-tokens", 3)[
         "rows"

@@ -18,6 +18,8 @@ from refimpl.bench.workbench.report import report
 from refimpl.bench.workbench.results import Results
 from refimpl.bench.workbench.texts import Planter, Recipe, Text, Trial
 
+pytestmark = pytest.mark.slow
+
 STORY = resources.files("refimpl.bench") / "story.txt"
 SAMPLE = Path(__file__).parent / "samples" / "results-v1.json"
 SMALL = "--lengths 800 --pools 448 --facts 1 --decoys 0 --copies 1 --passages 1 --policies scan --tasks planted"
@@ -94,7 +96,6 @@ def test_every_table_has_the_controls_and_confirms_eviction(bench, tmp_path):
         assert len(fact.resident) == arm.pool // 64 if arm.pool else fact.recalled and prose.score == 1
 
 
-@pytest.mark.slow
 def test_the_workbench_takes_tq3_0(bench):
     status, out, _ = bench("--kv tq3_0 --copies 0", model="llama-wide")
     assert status == 0 and "pool 448, tq3_0" in out
@@ -187,7 +188,6 @@ def test_results_of_version_1_are_read():
     assert len(results.outcomes) == 4 and "== 800 tokens, pool 448, f32 ==" in report(results)
 
 
-@pytest.mark.slow
 def test_the_plots_are_drawn(tmp_path):
     pytest.importorskip("matplotlib")
     from refimpl.bench.workbench.plots import draw

@@ -61,7 +61,7 @@ class Cheat:
         return self.probabilities(context, seed, n).argmax(axis=1)
 
 
-class Detour(Cheat):
+class Swerve(Cheat):
     """Its first choice is wrong, so in a tree the accepted path is not the first nodes."""
 
     def probabilities(self, context, seed, n):
@@ -76,6 +76,7 @@ def plain_run(model, script, **settings):
     return context, play(context, script)
 
 
+@pytest.mark.slow
 @given(pools_and_scripts(kv=["f32"]), st.sampled_from([0.6, 1.0, 0.0]), st.sampled_from([7, None]), seeds)
 def test_schedule_holds_for_any_proposer(model, case, accuracy, tree, seed):
     pool, script = case
@@ -111,6 +112,7 @@ def test_a_tree_rotates_its_rows_as_plain_decoding_does(hybrid, exact):
     assert context.stats.accepted > 6 and np.median(errors[60:]) < 0.05
 
 
+@pytest.mark.slow
 @given(pools_and_scripts(), st.sampled_from([7, None]), seeds)
 def test_relocation_and_resume_keep_the_bits_with_a_proposer(model, tmp_path, case, tree, seed):
     pool, script = case
@@ -145,7 +147,7 @@ def test_accepted_tokens_reach_the_policy(hybrid, policy, tree):
 def test_in_mid_block_the_context_holds_just_what_was_yielded(model, tmp_path, tree, taken):
     prompt, after = Feed(64, 0), [Feed(3, 1), Generate(4)]
     future = plain_run(model, [prompt, Generate(8)])[0].tokens
-    proposer = Detour(future) if tree else Cheat(future)
+    proposer = Swerve(future) if tree else Cheat(future)
     saving, leaving = (Context(model, **SMALL, proposer=proposer, gate=None, tree=tree) for _ in range(2))
     runs = [context.generate(8, stop=[]) for context in (saving, leaving) if len(play(context, [prompt]))]
     for tokens in runs:

@@ -7,6 +7,8 @@ import sys
 import pytest
 from kernel_answers import SOLUTIONS, edited, printed, solution
 
+pytestmark = pytest.mark.slow
+
 TREE = solution("cosines_kernel").partition("k * k\n")[2].partition("    if dim == 0")[0]
 SERIAL = """\
     cuda.syncthreads()
@@ -192,7 +194,6 @@ def test_a_kernel_without_any_one_barrier_has_a_race(simulate, tmp_path, check, 
     assert "with no barrier between them" in said and ("overwrite" in said) == (barrier == 1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("check", [check for check in CHECKS if check != "copies"])
 @pytest.mark.parametrize("value", ["0", "float('nan')", "cuda.threadIdx.x"])
 def test_a_lazy_kernel_fails(simulate, tmp_path, check, value):
@@ -200,7 +201,6 @@ def test_a_lazy_kernel_fails(simulate, tmp_path, check, value):
     assert "should be" in simulate(printed, source, tmp_path)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mistake", BEYOND_THE_COMPILER, ids=lambda each: each[1])
 def test_code_that_numba_cannot_compile_fails(simulate, tmp_path, mistake):
     check, words, *edits = mistake
@@ -208,7 +208,6 @@ def test_code_that_numba_cannot_compile_fails(simulate, tmp_path, mistake):
     assert said.startswith("Not yet") and "Numba cannot compile it" in said and words in said, said
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("answer", ALSO_RIGHT, ids=lambda each: each[0])
 def test_another_good_answer_passes(simulate, tmp_path, answer):
     said = simulate(printed, edited(*answer), tmp_path)

@@ -12,8 +12,9 @@ from searching import is_seeded, own_draws
 from refimpl import ops
 
 # The simulator runs a Python thread for each of a kernel's, so the wider a kernel is, the fewer draws it gets.
-FEWER = {"rung9_shared|rung10": 2, "rung[678]|attend$|attend_more": 3, "rung5|tree_attend|qk.*rung[23]|linear[/-]": 5}
-SIMULATED = {twin: next((n for name, n in FEWER.items() if re.search(name, twin)), 12) for twin in DRAWS}
+DRAW_COUNTS = {"set_rows|qk_scores/rung1|attend/rung[123]_": 15, "attend/rung([5-9]|10)|attend$|attend_more": 2}
+SIMULATED = {twin: next((n for name, n in DRAW_COUNTS.items() if re.match(name, twin)), 4) for twin in DRAWS}
+SLOWEST = [twin for twin in DRAWS if re.match("attend/rung([6-9]|10)", twin)]  # 3 to 5 s a draw
 
 
 def search(twin, draws, on_card, test):
@@ -27,10 +28,10 @@ def search(twin, draws, on_card, test):
 
 
 @pytest.mark.hypothesis
-@pytest.mark.parametrize("twin", DRAWS)
+@pytest.mark.parametrize("twin", [pytest.param(twin, marks=[pytest.mark.slow] * (twin in SLOWEST)) for twin in DRAWS])
 def test_in_the_simulator(simulate, twin):
     search(
-        twin, SIMULATED[twin] * (1 if is_seeded() else 2), False, lambda *drawn: simulate(holds, in_simulator, *drawn)
+        twin, SIMULATED[twin] * (1 if is_seeded() else 4), False, lambda *drawn: simulate(holds, in_simulator, *drawn)
     )
 
 
@@ -44,4 +45,5 @@ def test_on_a_gpu(twin):
 
 
 def test_every_op_is_drawn_and_the_simulator_makes_200_draws():
-    assert {twin.partition("/")[0] for twin in DRAWS} >= set(ops.__all__) and sum(SIMULATED.values()) >= 200
+    assert {twin.partition("/")[0] for twin in DRAWS} >= set(ops.__all__)
+    assert sum(draws for twin, draws in SIMULATED.items() if twin not in SLOWEST) >= 200

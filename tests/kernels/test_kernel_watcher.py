@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from kernel_inputs import attention
 
+pytestmark = pytest.mark.slow
+
 LANES = np.arange(32)
 
 

@@ -38,6 +38,7 @@ def hollow_copy(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", SIZES)
+@pytest.mark.slow
 def test_the_loader_asks_for_exactly_the_text_tensors(name, tmp_path, monkeypatch):
     asked, read = {}, SafetensorsFiles.tensor
 

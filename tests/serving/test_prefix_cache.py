@@ -25,6 +25,7 @@ def ask(cache, ids, model=None, document_end=None, pin=None, **settings):
     return context, reused
 
 
+@pytest.mark.slow
 @given(pools(), policies, st.integers(40, 70), st.integers(1, 30), st.integers(1, 30))
 def test_a_hit_has_the_bits_of_a_cold_run(model, tmp_path_factory, pool, policy, length, first, second):
     cache, document, options = (

@@ -13,7 +13,7 @@ POOL = {"chunk": 8, "tail": 4, "tau": 4, "kv": "f32", "max_ctx": 2000, "gate": N
 SYSTEM = {"role": "system", "content": "You answer for the harbour office, in few words. " * 2}
 
 
-@pytest.fixture(scope="module", params=["qwen3_5", "gemma4_shared"])
+@pytest.fixture(scope="module", params=["qwen3_5", pytest.param("gemma4_shared", marks=pytest.mark.slow)])
 def folder(request, tmp_path_factory):
     return talking_checkpoint(tmp_path_factory.mktemp("talking") / "model", request.param)
 
