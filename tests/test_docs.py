@@ -238,7 +238,7 @@ def figures(page, heading, label, nth=0):
 
 
 def test_the_readmes_headline_figures_are_those_of_their_pages():
-    full_speed, _, full_mib = (figures("performance.md", "From 4K to 256K", "full cache", n)[-1] for n in range(3))
+    drafted_ms = figures("performance.md", "Exact mode", "A token, with the pool's drafts, ms")[-1]
     exact_ms = figures("performance.md", "Exact mode", "An undrafted step, ms")[-1]
     exact_gib = figures("performance.md", "Exact mode", "Device memory less the weights, GiB")[-1]
     lru, scan, memory = (
@@ -255,8 +255,8 @@ def test_the_readmes_headline_figures_are_those_of_their_pages():
     ratios = [cells[n] for cells in rows_of("performance.md", "Attention") if "f16" in cells[0] for n in (3, 6)]
     (seconds,) = re.findall(r"reads 256K tokens in \*\*([\d.]+) s", text_of("performance.md"))
     claims = [
-        f"needs {full_mib / 1024:.1f} GiB beside the weights, and a step takes {1000 / full_speed:.0f} ms",
-        f"in {exact_gib} GiB, at {exact_ms:.0f} ms a step",
+        f"that answer in {exact_gib:.1f} GiB beside the weights",
+        f"takes {exact_ms:.0f} ms, and a token {drafted_ms:.0f} ms",
         f"{scan[0]:.0f} tokens/s at 8K and {scan[1]:.0f} at 256K, paging included, in {memory[1]} GiB",
         f"The original decodes {lru[3]} on",
         f"{told[2]} of {told[0]} on SmolLM2-135M and {told[5]} on -360M. The full cache finds {told[1]} and {told[4]}",

@@ -65,9 +65,8 @@ class ModelCache:
     ) -> None:
         self.device, self.ops, self._watcher, self.taps = device, device.ops, watcher, taps
         paged, self.paged = paged_layers(layout)
-        self.frequencies = np.array(
-            [each.frequencies for each in layout if isinstance(each, Paged)], np.float32
-        )  # [L, P]
+        frequencies = [memory.frequencies for memory in layout if isinstance(memory, Paged)]
+        self.frequencies = np.array(frequencies, np.float32)  # [L, P]
         sliding = dict.fromkeys(memory for memory in layout if isinstance(memory, Sliding))
         self.pager = Pager(device, len(paged), self.paged.heads, settings)
         self._wide_batch: WideBatch | None = None  # while one runs

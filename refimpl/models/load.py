@@ -128,7 +128,7 @@ def survey_model(source: FilePath, random_weights: bool | str = False) -> tuple[
     """A model with a layout but no weights, and its weights' sizes. Only config.json or the GGUF header is read."""
     checkpoint = open_checkpoint(source, config_only=True)
     model, survey = _survey(checkpoint.config, _listing(checkpoint, random_weights))
-    model.name = str(source)
+    model.name, model.step_bytes = str(source), survey.bytes_per_token(_tied(checkpoint.config))
     return model, survey
 
 

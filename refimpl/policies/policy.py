@@ -126,9 +126,7 @@ class Policy:
     """An eviction policy: it scores chunks, and the best stay in the pool. Only `scores` has to be written."""
 
     scoring = True  # False promises that `scores` gives None, which saves the lookahead's probe
-    every_pass = (
-        False  # True, in exact mode: measure `evidence.shares`, and reselect before each pass, not on a countdown
-    )
+    every_pass = False  # True, in exact mode: measure `evidence.shares`, and reselect before each pass
 
     def scores(self, evidence: Evidence) -> ArrayLike | None:
         """One score per chunk [N], higher to keep; NaN for "cannot tell". None leaves residency as it is."""

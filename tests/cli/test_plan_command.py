@@ -103,6 +103,14 @@ def test_the_report_marks_each_layer_and_shows_the_arithmetic(plan):
     assert "wPwP==" in text and "2 of 6 are paged: 1, 3" in text and "8,192 / 4 = 2,048" in text
 
 
+def test_drafts_are_expected_to_gain_only_where_the_copy_is_long(plan, large_mixture):
+    long, short = (
+        plan(large_mixture, "--gpu-memory", "24GiB", "--pool", "4096", "--max-ctx", length)
+        for length in ("500000", "4160")
+    )
+    assert 5 < float(long.partition("make decoding ")[2].split()[0]) < 1 / (1 - 0.9) and "pool's drafts" not in short
+
+
 def test_a_pool_keeps_experts_hot(plan, large_mixture):
     figures = plan(large_mixture, "--gpu-memory", "6GiB", "--pool", "4096", "--json")
     experts = figures["experts"]

@@ -80,7 +80,7 @@ assert np.allclose(joined, whole) and not np.allclose(averaged, whole, atol=0.1)
 # ## The pool as a proposer
 #
 # The price is the copy. For Qwen3.6-27B at 256K tokens, in `q8_0`, the absent chunks take about 165 ms to reach an
-# H100, and a step from the pool alone takes 18 ms. But the copy is the same for one query as for six. So the model
+# H100, and a step from the pool alone takes 18 ms. But the copy is the same for one query as for thirty. So the model
 # first *drafts* a few tokens cheaply, from the resident chunks alone, and then one streamed pass verifies them all and
 # overwrites their rows with the true ones. This is lesson 10's speculative decoding, with the pool as the proposer.
 #
@@ -104,13 +104,31 @@ assert passes[160] < passes[64] <= 48
 
 # %% [markdown] tags=["answer"]
 # Only the number of passes. What is resident no longer decides what the model says. It decides how often the draft is
-# right, and so the speed. [Performance](../../docs/performance.md#exact-mode) says how often a trained model's is.
+# right, and so the speed.
+#
+# Which chunks should the draft see, then? A policy has to guess where attention will go. Exact mode need not: a piece's
+# mass, over the mass of the whole, *is* its share of the attention, and every pass computes both. So before each round
+# the policy `attention` keeps the chunks with the largest recent shares.
+#
+# **Predict.** The lookup model has just been asked its question, and chunk 2 is on the host. Which chunk has the
+# largest share?
+
+# %% tags=["answer"]
+context = Context(lookup_model(), policy="attention", **POOL)
+context.feed([*ids, question], lookahead=1)
+shares = context.sequence.shares
+print(f"chunk {shares.argmax()} has {shares.max() / shares.sum():.0%} of the measured attention")
+assert shares.argmax() == 2 and 2 not in context.resident_chunks()
+
+# %% [markdown] tags=["answer"]
+# The one with the fact, although it was only streamed. The next round's draft will have it in the pool.
 
 # %% [markdown]
 # If each guess is right with the chance `p`, a round of `k` guesses gives `1 + p + ... + p^k` tokens on average, for
 # `k` cheap steps and one copy. As the picture shows for `k = 5`, that pays only where the copy is several steps long.
-# So before each round the engine picks the best `k` from 0 to 5. It estimates `p` from the last rounds, and the two
+# So before each round the engine picks the best `k` from 0 to 24. It estimates `p` from the last rounds, and the two
 # times from the bytes that each moves. Unlike lesson 10's gate it reads no clock, so a run repeats bit for bit.
+# Where the draft was least sure, its second choices are verified too, as the leaves of a tree.
 
 # %% tags=["plot"]
 STEP, GUESSES, chances = 18, 5, np.linspace(0, 1, 101)
@@ -144,6 +162,7 @@ print(check_join(join))
 # - [`refimpl/minimal.py`](../../refimpl/minimal.py): exact mode on a real model, with this `join`, in one short file.
 # - [`refimpl/ops/partial_attention.py`](../../refimpl/ops/partial_attention.py): your `join`, for every token and head.
 # - [`refimpl/paging/streaming.py`](../../refimpl/paging/streaming.py): the double buffer that the pieces go through.
+# - [`refimpl/cache/shares.py`](../../refimpl/cache/shares.py): how a pass measures the shares.
 # - [`pool_draft.py`](../../refimpl/decoding/speculation/proposers/pool_draft.py): the draft, and its length.
 # - Milakov and Gimelshein, [Online normalizer calculation for softmax](https://arxiv.org/abs/1805.02867), 2018.
 # - Dao et al., [FlashAttention](https://arxiv.org/abs/2205.14135), 2022: the same join, between tiles on a GPU.

@@ -168,7 +168,10 @@ def _exact(plan: MemoryPlan) -> list[str]:
         f"each pass copies the absent chunks: {format_bytes(plan.streamed_bytes)} at {plan.settings.max_ctx:,} tokens",
     ]
     times = ", or ".join(f"{1e3 * plan.streamed_bytes / rate:,.0f} ms over {link}" for link, rate in LINKS.items())
-    return lines if plan.gpu_bytes is None else [*lines, f"that takes about {times}"]
+    if plan.gpu_bytes is None:
+        return lines
+    drafted = f"the pool's drafts make decoding {plan.draft_speed_up:.1f} times as fast as that, if 90% are right"
+    return [*lines, f"that takes about {times}", *[drafted] * (plan.draft_speed_up > 1)]
 
 
 def _experts(plan: MemoryPlan) -> list[str]:

@@ -10,6 +10,7 @@ from refimpl.cache.footprint import WORK_RESERVE, cache_bytes, footprint
 from refimpl.cache.recurrent import state_size
 from refimpl.cache.ring import ring_format
 from refimpl.cache_spec import Paged, Recurrent, Shared, Sliding
+from refimpl.decoding.speculation.proposers import pool_draft
 from refimpl.models.dflash import is_dflash
 from refimpl.models.expert_placement import MARGIN, MixtureOnGpu
 from refimpl.models.load import survey_model
@@ -148,6 +149,13 @@ class MemoryPlan:
         owners = [layout[memory.source] if isinstance(memory, Shared) else memory for memory in layout]
         readers, paged = (sum(isinstance(memory, Paged) for memory in each) for each in (owners, layout))
         return (self.full_cache_bytes - self.pool_bytes) * readers // paged
+
+    @property
+    def draft_speed_up(self) -> float:
+        """What the pool's drafts gain at `max_ctx`, by the engine's own estimate, if 9 guesses in 10 are right."""
+        cost = pool_draft.cost_in_passes(self.model.step_bytes + self.pool_bytes, self.streamed_bytes)
+        most = pool_draft.PoolDraft.max_guesses if cost <= pool_draft.DEAREST_STEP else 0
+        return pool_draft.speed_up(0.9, cost, pool_draft.best_length(0.9, cost, most))
 
     @property
     def device_bytes(self) -> int:

@@ -82,11 +82,9 @@ class EngineOptions:
     @property
     def is_exact(self) -> bool:
         """Unless the user says, only naming a policy, a drafter or compression gives up the full cache's answer."""
-        return (
-            not (self.policy not in (None, "attention") or self.drafter or self.compress is not None)
-            if self.exact is None
-            else self.exact
-        )
+        if self.exact is not None:
+            return self.exact
+        return self.policy in (None, "attention") and not self.drafter and self.compress is None
 
     @property
     def policy_name(self) -> str | None:

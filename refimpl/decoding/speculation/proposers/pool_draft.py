@@ -19,20 +19,28 @@ FADING = 0.9  # of the counts of right and wrong guesses, at each round
 SMALL_TREE = 8  # nodes. Trees have only two sizes, as on a GPU each size is recorded as a graph of its own
 
 
-def step_cost(sequence: Sequence) -> float:
+def cost_in_passes(step_bytes: int, absent_bytes: int) -> float:
     """A draft step's time over a streamed pass's. Both read the weights and the pool; a pass also awaits the link."""
-    table, block_bytes = sequence.table, sequence.pager.pool.block_bytes
-    step = sequence.model.step_bytes + len(table.block_of) * block_bytes
-    return step / max(step, LINK_SLOWDOWN * (table.chunks - len(table.block_of)) * block_bytes)
+    return step_bytes / max(step_bytes, LINK_SLOWDOWN * absent_bytes)
+
+
+def step_cost(sequence: Sequence) -> float:
+    resident, block_bytes = len(sequence.table.block_of), sequence.pager.pool.block_bytes
+    absent = sequence.table.chunks - resident
+    return cost_in_passes(sequence.model.step_bytes + resident * block_bytes, absent * block_bytes)
 
 
 def drafts_can_pay(sequence: Sequence) -> bool:
     return sequence.cache.streams and step_cost(sequence) <= DEAREST_STEP
 
 
+def speed_up(acceptance: float, step_cost: float, guesses: int) -> float:
+    """A round's expected tokens, 1 + p + ... + p^guesses, over its time in passes."""
+    return (1 - acceptance ** (guesses + 1)) / (1 - acceptance) / (1 + guesses * step_cost)
+
+
 def best_length(acceptance: float, step_cost: float, most: int) -> int:
-    """The number of guesses in a row that yields the most tokens for its time. `step_cost` is a guess's, in passes."""
-    return max(range(most + 1), key=lambda n: (1 - acceptance ** (n + 1)) / (1 + n * step_cost))
+    return max(range(most + 1), key=lambda guesses: speed_up(acceptance, step_cost, guesses))
 
 
 @dataclass
