@@ -103,9 +103,10 @@ for pool in (64, 112, 160):
 assert passes[160] < passes[64] <= 48
 
 # %% [markdown] tags=["answer"]
-# Only the number of passes. What is resident no longer decides what the model says. It decides how often the draft is
-# right, and so the speed.
-#
+# Only the number of passes. Near-ties aside, what is resident no longer decides what the model says. It decides how
+# often the draft is right, and so the speed.
+
+# %% [markdown]
 # Which chunks should the draft see, then? A policy has to guess where attention will go. Exact mode need not: a piece's
 # mass, over the mass of the whole, *is* its share of the attention, and every pass computes both. So before each round
 # the policy `attention` keeps the chunks with the largest recent shares.
