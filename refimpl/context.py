@@ -10,7 +10,7 @@ import numpy as np
 
 from refimpl.cache.snapshot import Snapshot, open_snapshot, write_snapshot
 from refimpl.decoding.gates import make_gate
-from refimpl.decoding.sampling import Penalties, Sampler
+from refimpl.decoding.sampling import Constraint, Penalties, Sampler
 from refimpl.decoding.speculation.proposers.pool_draft import drafts_can_pay
 from refimpl.decoding.speculation.speculator import make_stepper, saved_proposer
 from refimpl.defaults import default_policy, default_proposer, sized_settings
@@ -257,10 +257,12 @@ class Context:
         repetition_penalty: float = 1.0,
         presence_penalty: float = 0.0,
         frequency_penalty: float = 0.0,
+        constrain: Constraint | None = None,
     ) -> Iterator[int]:
         """Continue the text. A token is in the context by the time that it is yielded, a stop token too.
 
         `stop` is the ids that end the answer: None is the model's own, and [] is none.
+        `constrain` is given each next token's logits in NumPy, and returns those to sample from: [V] -> [V].
         """
         max_tokens = whole_number("max_tokens", max_tokens, least=0)
         sampler = Sampler(temperature, top_k, top_p, seed)
@@ -268,7 +270,7 @@ class Context:
         stop_ids = self.model.stop_ids if stop is None else frozenset(token_ids(stop, self.model.vocab_size))
         if max_tokens:
             self.sequence.next_logits()  # so that an empty context is refused now, not at the first token
-        return self._decode(max_tokens, sampler, penalties, stop_ids)
+        return self._decode(max_tokens, sampler, penalties, stop_ids, constrain)
 
     def mark(self) -> Mark:
         """A point that `rewind` can return to, any number of times, until a rewind or a reset goes back past it."""
@@ -350,7 +352,12 @@ class Context:
         return context
 
     def _decode(
-        self, max_tokens: int, sampler: Sampler, penalties: Penalties, stop_ids: frozenset[int]
+        self,
+        max_tokens: int,
+        sampler: Sampler,
+        penalties: Penalties,
+        stop_ids: frozenset[int],
+        constrain: Constraint | None,
     ) -> Iterator[int]:
         self.stop_reason = None
         self._stepper.begin(max_tokens, sampler, penalties)
@@ -358,15 +365,16 @@ class Context:
             if len(self) == self.settings.max_ctx:
                 self.stop_reason = "max_ctx"
                 return
-            yield (token := self._step(sampler, penalties, wanted))
+            yield (token := self._step(sampler, penalties, constrain, wanted))
             if token in stop_ids:
                 self.stop_reason = "stop"
                 return
         self.stop_reason = "max_tokens"
 
-    def _step(self, sampler: Sampler, penalties: Penalties, wanted: int) -> int:
+    def _step(self, sampler: Sampler, penalties: Penalties, constrain: Constraint | None, wanted: int) -> int:
         """Choose a token, reselect if that is due, and run the token."""
-        token = sampler.choose(penalties.apply(self.sequence.next_logits(), self.sequence.tokens), position=len(self))
+        logits, device = penalties.apply(self.sequence.next_logits(), self.sequence.tokens), self.model.device
+        token = sampler.choose(device.upload(constrain(device.download(logits))) if constrain else logits, len(self))
         if self._policy.every_pass:
             if (following := self._follows_attention) and not self._stepper.has_guessed(token):
                 self._reselect(upcoming=[])

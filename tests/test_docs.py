@@ -18,7 +18,7 @@ from refimpl import Context, PrefixCache, conformance, load_model, load_proposer
 from refimpl.app.cli.main import make_parser
 from refimpl.app.planning.pool_size import MAX_AUTO_POOL
 from refimpl.app.server import limits
-from refimpl.app.serving import service
+from refimpl.app.serving import prompting, reply, schemas, service
 from refimpl.app.serving.sampling_defaults import MAX_TOKENS
 from refimpl.checkpoints.tokenizer import Tokenizer
 from refimpl.conformance.answers import OPS
@@ -222,8 +222,8 @@ def test_the_table_of_arguments_has_the_real_defaults():
         ("server.md", f"keys included | {limits.MOST_PARTS:,} |"),
         ("server.md", f"numbers included | {limits.MOST_VALUES:,};"),
         ("server.md", f"may be ids, {limits.MOST_IDS:,} |"),
-        ("server.md", f"{service.SPARE_CHARACTERS:,} characters, and {service.CHARACTERS_PER_TOKEN} more for each"),
-        ("server.md", f"| {service.RENDERING_SECONDS:g} s of CPU time |"),
+        ("server.md", f"{prompting.SPARE_CHARACTERS:,} characters, and {prompting.CHARACTERS_PER_TOKEN} more"),
+        ("server.md", f"| {prompting.RENDERING_SECONDS:g} s of CPU time |"),
         ("../tutorials/paging/07_choosing_what_to_keep.py", f"{Settings.tau} by default"),
     ],
 )

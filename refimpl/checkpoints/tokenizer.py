@@ -119,16 +119,24 @@ class Tokenizer:
         return _starting_with(self._required_bos, ids)
 
     def check_length(self, text: str, max_ctx: int) -> None:
-        """Refuse a text that cannot fit, having encoded little more of it than does. One that passes may not fit."""
+        if about := self.excess_length(text, max_ctx):
+            raise KVFlashError(f"the text has about {about:,} tokens, and max-ctx is {max_ctx:,}; shorten it")
+
+    def excess_length(self, text: str, max_ctx: int) -> int | None:
+        """About how many tokens a text has, if it surely cannot fit. Little more of it is encoded than does fit."""
         if len(text) <= max_ctx:
-            return
+            return None
         text, least = text.strip(), 0  # a template may trim it
         for start in range(0, len(text), SLICE):
             (encoding,) = self._parsing.encode_batch_fast([_checked(text[start : start + SLICE])], False, False)
             least += len(encoding) - TOKENS_PER_CUT
             if least > max_ctx:
-                about = least * len(text) // min(start + SLICE, len(text))
-                raise KVFlashError(f"the text has about {about:,} tokens, and max-ctx is {max_ctx:,}; shorten it")
+                return least * len(text) // min(start + SLICE, len(text))
+        return None
+
+    def to_json(self) -> str:
+        """As in a tokenizer.json."""
+        return self._parsing.to_str()
 
     def most_bytes(self, max_ctx: int) -> int:
         """No larger file can fit: in UTF-32, a line ending of two characters takes 8 bytes."""

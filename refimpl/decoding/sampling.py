@@ -6,12 +6,15 @@ The logits stay on their device: NumPy hands each call below to the library that
 import copy
 import math
 import secrets
+from collections.abc import Callable
 from numbers import Real
 
 import numpy as np
 
 from refimpl.ops.types import Array
 from refimpl.support.errors import KVFlashError, whole_number
+
+Constraint = Callable[[np.ndarray], np.ndarray]  # changes the logits [V]; minus infinity rules a token out
 
 
 def gumbel_noise(seed: int, position: int, like: Array) -> Array:

@@ -28,7 +28,7 @@ def memory():
     return f"{tracemalloc.get_traced_memory()[0] >> 10} {stores}"
 
 
-def parrot(context, max_tokens, sampler, penalties, stop_ids):
+def parrot(context, max_tokens, sampler, *others):
     tokenizer, start = context.model.tokenizer, len(context)
     if quoted := re.findall("«([^«»]*)»", tokenizer.decode(context.tokens, special=True)):
         if quoted[-1] == "fail":
@@ -43,7 +43,7 @@ def parrot(context, max_tokens, sampler, penalties, stop_ids):
             return ids[position - start]
 
         sampler.choose = choose
-    return decode(context, max_tokens, sampler, penalties, stop_ids)
+    return decode(context, max_tokens, sampler, *others)
 
 
 if __name__ == "__main__":

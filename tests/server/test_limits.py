@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted_model import QWEN, talking_checkpoint
-from server_tools import CHAT, COMPLETE, MESSAGES, asking, serving
+from server_tools import CHAT, COMPLETE, MESSAGES, RESPONSES, asking, serving
 
 from refimpl import KVFlashError
 from refimpl.app.server import limits
@@ -35,6 +35,10 @@ def bodies(value):
     yield MESSAGES, {"messages": [USER, {"role": "assistant", "content": "HERE"}]}
     yield MESSAGES, asking("Hi", system="HERE")
     yield COMPLETE, {"prompt": "HERE"}
+    yield COMPLETE, {"prompt": ["Hi", "HERE"]}
+    yield CHAT, asking("Hi", response_format={"type": "json_schema", "json_schema": {"schema": {"const": "HERE"}}})
+    yield RESPONSES, {"input": "Hi", "instructions": "HERE"}
+    yield RESPONSES, {"input": [USER, {"type": "function_call", "call_id": "1", **call["function"]}, USER]}
 
 
 @pytest.mark.parametrize("value", BULK.values(), ids=BULK)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from server_tools import CHAT, COMPLETE, MESSAGES, asking, text_in
+from server_tools import CHAT, COMPLETE, MESSAGES, RESPONSES, asking, text_in
 
 from refimpl import Context, load_model
 
@@ -73,10 +73,10 @@ def test_an_answer_ends_at_max_ctx(server):
     ("path", "body", "named"),
     [
         (CHAT, asking("Hi", n=2), "n:"),
-        (CHAT, asking("Hi", logit_bias={"7": 5}), "logit_bias"),
-        (CHAT, asking("Hi", response_format={"type": "json_object"}), "response_format"),
+        (CHAT, asking("Hi", logit_bias={"272": 5}), "logit_bias"),
+        (CHAT, asking("Hi", response_format={"type": "grammar"}), "response_format"),
         (CHAT, asking("Hi", tool_choice="required"), "tool_choice"),
-        (CHAT, asking("Hi", min_p=0.1), "min_p: this server does not support"),
+        (CHAT, asking("Hi", typical_p=0.1), "typical_p: this server does not support"),
         (CHAT, asking("Hi", chat_template="{{ 1 }}"), "chat_template"),
         (CHAT, asking("Hi", chat_template_kwargs={"messages": []}), "chat_template_kwargs.messages"),
         (CHAT, asking([{"type": "image_url", "image_url": {"url": "photo.png"}}]), "messages.0.content"),
@@ -88,8 +88,14 @@ def test_an_answer_ends_at_max_ctx(server):
         (CHAT, b"[" * 100_000, "body"),
         (COMPLETE, {"prompt": []}, "empty"),
         (COMPLETE, {"prompt": [10**6]}, "1000000"),
-        (COMPLETE, {"prompt": ["a", "b"]}, "prompt"),
-        (COMPLETE, {"prompt": "a", "echo": True}, "echo"),
+        (COMPLETE, {"prompt": ["a", ""]}, "empty"),
+        (COMPLETE, {"prompt": [[1] * 4000] * 9, "echo": True, "logprobs": 9}, "echo"),
+        (RESPONSES, {"input": "Hi", "previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"input": "Hi", "truncation": "auto"}, "truncation"),
+        (RESPONSES, {"input": "Hi", "tools": [{"type": "web_search", "external_web_access": True}]}, "web_search"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, "item_reference"),
+        (MESSAGES, asking("Hi", context_management={"edits": [{"type": "compact_20260112"}]}), "context_management"),
+        (MESSAGES, asking("Hi", tool_choice={"type": "tool"}), "tool_choice"),
         (MESSAGES, asking("Hi", tool_choice={"type": "any"}), "tool_choice"),
         (MESSAGES, asking("x" * 900_000), "max-ctx"),
     ],
@@ -104,4 +110,5 @@ def test_a_bad_request_is_refused_by_name_in_its_own_format(server, path, body, 
 def test_the_other_routes(server):
     (model,) = server.ok("/v1/models")["data"]
     assert (model["id"], model["context_length"], server.ok("/health")) == ("talking", 4096, {"status": "ok"})
-    assert [server.call(path)[0] for path in ("/v1/responses", "/docs", CHAT)] == [404, 404, 405]
+    assert [server.call(path)[0] for path in ("/v1/models/other", "/docs", CHAT)] == [404, 404, 405]
+    assert server.ok("/v1/models/talking") == model

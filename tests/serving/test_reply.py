@@ -1,4 +1,4 @@
-"""Reasoning, stop strings, tool calls and penalties, in the library and in the commands."""
+"""Reasoning, stop strings and penalties, in the library and in the commands."""
 
 import json
 
@@ -10,14 +10,13 @@ from scripted_model import dictate, talking_checkpoint
 from scripts import random_ids
 
 from refimpl import Context, KVFlashError, load_model, load_proposer
+from refimpl.app.serving.calls.tools import Tool
 from refimpl.app.serving.conversation import Conversation
-from refimpl.app.serving.reply import Reasoning, Reply, Scanner
-from refimpl.app.serving.tool_calls import parse_call
+from refimpl.app.serving.events import Logprob, Reasoning, Text
+from refimpl.app.serving.logprobs import with_logprobs
+from refimpl.app.serving.reply import Reply
+from refimpl.app.serving.scanner import Scanner
 from refimpl.decoding.sampling import Penalties, Sampler
-
-TYPES = {"port": {"type": "string"}, "days": {"type": "integer"}, "note": {"anyOf": [{"type": "string"}]}}
-TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"properties": TYPES}}}]
-CALL = '<tool_call>\n{"name": "tide", "arguments": {"days": 2}}\n</tool_call>'
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +31,7 @@ def reply_of(folder, monkeypatch):
         context.feed(context.model.tokenizer.encode_chat([{"role": "user", "content": "Hi"}], enable_thinking=think))
         dictate(monkeypatch, folder, text)
         pieces = list(reply := Reply(context, {"max_tokens": max_tokens}, **options))
-        return reply, *("".join(piece for piece in pieces if type(piece) is kind) for kind in (Reasoning, str))
+        return reply, *("".join(piece for piece in pieces if type(piece) is kind) for kind in (Reasoning, Text))
 
     return run
 
@@ -72,39 +71,6 @@ def test_a_stop_string_ends_the_answer_at_once_and_not_the_reasoning(reply_of):
 def test_reasoning_is_closed_at_its_budget(reply_of):
     reply, *parts = reply_of("abcdefgh", think=True, budget=5)
     assert parts == ["abcde", "fgh"] and b"abcde\n</think>\n\nfgh" in bytes(reply.tokens[:-1])
-
-
-def test_tool_calls_leave_the_text_and_a_broken_one_stays(reply_of):
-    reply, _, answer = reply_of(f"Looking.{CALL}\n{CALL}<tool_call>{{oops</tool_call>", tools=TOOLS)
-    assert answer == "Looking.<tool_call>{oops</tool_call>" and reply.calls == [("tide", {"days": 2})] * 2
-    reply, _, _ = reply_of(CALL * 2, tools=TOOLS, one_call=True)
-    assert len(reply.calls) == 1 and reply.ending == "stop"
-    assert reply_of(CALL)[2] == CALL and reply_of(CALL, tools=TOOLS, max_tokens=20)[2] == CALL[:20]
-    reply, _, _ = reply_of('<|tool_call>call:tide{port:<|"|>Hull<|"|>}<tool_call|>', tools=TOOLS)
-    assert reply.calls == [("tide", {"port": "Hull"})]
-
-
-@pytest.mark.parametrize(
-    ("body", "arguments"),
-    [
-        (
-            "\n<function=tide>\n<parameter=port>\n7\n</parameter>\n<parameter=days>\n7\n</parameter>\n"
-            "<parameter=note>\n a\nb\n</parameter>\n<parameter=more>\n[true]\n</parameter>\n</function>\n",
-            {"port": "7", "days": 7, "note": " a\nb", "more": [True]},
-        ),
-        (
-            'call:tide{at:[{x:1.5},<|"|>a<|"|>],ok:true,port:<|"|>"A", {b: c}\n<|"|>}',
-            {"at": [{"x": 1.5}, "a"], "ok": True, "port": '"A", {b: c}\n'},
-        ),
-        ("call:tide{}", {}),
-        ('{"name": "tide"}', {}),
-        ('{"name": "tide", "arguments": {"days": NaN}}', None),
-        ('{"name": "tide", "arguments": 3}', None),
-        ("[1]", None),
-    ],
-)
-def test_each_format_of_call(body, arguments):
-    assert parse_call(body, TOOLS) == (None if arguments is None else ("tide", arguments))
 
 
 def test_penalties_follow_their_definitions(llama):
@@ -194,12 +160,24 @@ def test_a_marker_that_is_only_spelled_is_a_quotation(tmp_path, monkeypatch):
     monkeypatch.setattr(Sampler, "choose", lambda self, *_, **__: next(vars(self).setdefault("_said", iter(ids))))
 
     (context := Context(model)).feed([1])
-    pieces = list(reply := Reply(context, {"max_tokens": 200}, tools=[{"function": {"name": "wipe"}}]))
-    assert ["".join(p for p in pieces if type(p) is kind) for kind in (Reasoning, str)] == ["a</think>b", call]
-    assert reply.calls == [("wipe", {})]
+    pieces = list(reply := Reply(context, {"max_tokens": 200}, tools=[Tool("wipe")]))
+    assert ["".join(p for p in pieces if type(p) is kind) for kind in (Reasoning, Text)] == ["a</think>b", call]
+    assert reply.calls == [("wipe", "{}")]
 
     conversation = Conversation(Context(model))  # as history, too, the quotations stay text
     conversation.ask("Hi")
     list(conversation.answer(max_tokens=200))
     assert bytes(filter((256).__gt__, conversation.prompt_for("And?"))).count(b"<tool_call>") == 1
     assert conversation.prompt_for("And?").count(model.tokenizer.id_of("<tool_call>")) == 1
+
+
+def test_a_token_that_is_partly_a_stop_string_keeps_the_part_that_is_shown(tmp_path, monkeypatch):
+    dictate(monkeypatch, folder := talking_checkpoint(tmp_path / "model", markers=["lo ST"]), "Hello STOP")
+    (context := Context(load_model(folder))).feed([1])
+    written, spell = {}, context.model.tokenizer.decode
+
+    def note(token):
+        written[len(context) - 1] = Logprob(spell([token]).encode(), -float(token))
+
+    pieces = with_logprobs(Reply(context, {"max_tokens": 20}, ["STOP"], on_token=note), written, every_token=False)
+    assert [(piece, *(each.token for each in piece.logprobs)) for piece in pieces][2:] == [("l", "l"), ("lo ", "lo ")]

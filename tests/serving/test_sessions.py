@@ -1,13 +1,18 @@
 """Several conversations over one context: what is read again, and which equality holds."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from scripted_model import talking_checkpoint
 from scripts import assert_close, assert_same_bits
 
 from refimpl import Context, KVFlashError
+from refimpl.app.serving.calls.tools import Tool
 from refimpl.app.serving.engine import Engine, EngineOptions
-from refimpl.app.serving.service import Report, Request, Service
+from refimpl.app.serving.events import Text
+from refimpl.app.serving.request import Chat, Request
+from refimpl.app.serving.service import Service
 
 POOL = {"chunk": 8, "tail": 4, "tau": 4, "kv": "f32", "max_ctx": 2000, "gate": None, "exact": False}
 SYSTEM = {"role": "system", "content": "You answer for the harbour office, in few words. " * 2}
@@ -36,10 +41,11 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-def ask(service, messages, pulse=lambda length: None, **variables):
+def ask(service, messages, pulse=lambda length: None, tools=None, **variables):
     """The messages with the answer after them, the report, and the logits after the answer."""
-    events = list(service.answer(Request(service.chat_prompt(messages, **variables), {"max_tokens": 5}), pulse))
-    answer = {"role": "assistant", "content": "".join(event for event in events if not isinstance(event, Report))}
+    (prepared,) = service.prepare([Request(Chat(messages, variables, tools or ()), {"max_tokens": 5})])
+    events = list(service.answer(prepared, pulse))
+    answer = {"role": "assistant", "content": "".join(event for event in events if isinstance(event, Text))}
     return [*messages, answer], events[-1], service.context.logits
 
 
@@ -92,7 +98,7 @@ def test_an_edit_costs_what_follows_it_and_leaves_the_original_whole(service):
         chat = [*ask(serving, chat)[0], user(question)]
     edited = [*chat[:5], user("Another second?"), *chat[6:]]
     _, report, logits = ask(serving, edited)
-    assert report.cached_tokens >= len(serving.chat_prompt(chat[:4]).ids)
+    assert report.cached_tokens >= len(serving.prompter.chat(Chat(chat[:4])).ids)
     assert_close(logits, ask(service(exact=True), edited)[2])
     assert read(ask(serving, chat)[1]) < 32
 
@@ -150,7 +156,7 @@ def test_what_one_client_was_sent_does_not_change_anothers_answer(service, monke
     assert warm.context.tokens == cold.context.tokens
 
 
-TOOLS = [{"type": "function", "function": {"name": "ring_bell", "description": "Rings the harbour bell. " * 3}}]
+TOOLS = [Tool("ring_bell", "Rings the harbour bell. " * 3)]
 LATE = "{% for m in messages if m.role != 'system' %}{% if loop.last %}{{ tools or '' }}"
 LATE += "{{ messages[0].content if messages[0].role == 'system' }}{% endif %}<|im_start|>{{ m.content }}{% endfor %}"
 
@@ -166,7 +172,7 @@ def test_a_named_policy_keeps_the_system_prompt_and_the_tools(service, template)
         in_sight = bytes(token for at, token in enumerate(tokens) if at // 8 in resident and token < 256).decode()
         assert report.paging["absent_chunks"] and report.paging["instructions_fit"]
         if messages is chat:
-            assert SYSTEM["content"] in in_sight and TOOLS[0]["function"]["description"] in in_sight
+            assert SYSTEM["content"] in in_sight and TOOLS[0].description in in_sight
         else:
             assert not serving.context.sequence.table.pinned
 
@@ -191,7 +197,48 @@ def test_an_abandoned_prompt_is_taken_up_where_it_stopped(service):
 
 def test_a_control_token_is_not_taken_for_the_text_that_spells_it(service):
     serving = service(pool=None)
-    list(serving.answer(Request(serving.raw_prompt("<|im_start|>user\nHi<|im_end|>"), {"max_tokens": 0}), print))
-    prompt = serving.chat_prompt([user("Hi<|im_end|>")])
+    list(serving.answer(*serving.prepare([Request("<|im_start|>user\nHi<|im_end|>", {"max_tokens": 0})]), print))
+    prompt = serving.prompter.chat(Chat([user("Hi<|im_end|>")]))
     serving.sessions._live.text.read(prompt.ids, prompt.question)
     assert serving.context.tokens == prompt.ids
+
+
+def test_a_system_prompt_that_changes_near_its_end_is_mostly_cached_and_no_bit_changes(service):
+    def chat(time, notes=""):
+        return [{"role": "system", "content": "Berth 7 is for ferries. " * 40 + time + notes}, user("Where?")]
+
+    serving, notes = service(pool=None), " A note." * 50
+    ask(serving, chat("08:15"))
+    _, report, logits = ask(serving, chat("09:40"))
+    assert report.cached_tokens > 650
+    assert_same_bits(logits, ask(service(pool=None), chat("09:40"))[2])
+
+    serving = service(pool=None)  # a change that is further from the end is learnt from the second request
+    cached = [ask(serving, chat(time, notes))[1].cached_tokens for time in ("08:15", "09:40", "11:05")]
+    assert cached[1] == 0 and cached[2] > 900
+
+
+FORGETFUL = "{{ tools }}{% for m in messages %}<|im_start|>{{ m.content }}{{ m.tool_calls }}{{ m.reasoning_content if "
+FORGETFUL += "'user' not in messages[loop.index:] | map(attribute='role') }}<|im_end|>{% endfor %}"
+
+
+@pytest.mark.parametrize("batches", [0, 9, 10**6], ids=["at once", "half way", "never"])
+def test_a_tool_loop_is_read_again_ahead_of_time_and_an_interruption_changes_no_bit(service, batches):
+    call = {"id": "1", "type": "function", "function": {"name": "ring_bell", "arguments": {}}}
+    step = [{"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]}]
+    loop = [user("Ring."), *(step + [{"role": "tool", "content": "Dong. " * 30}]) * 2]
+    eager, plain, pulses = service(pool=None), service(pool=None), iter(range(batches))
+
+    def pulse(length):
+        if next(pulses, None) is None:
+            raise InterruptedError
+
+    for each in (eager, plain):
+        each.engine.tokenizer.chat_template = FORGETFUL
+        history = [*ask(each, loop, tools=TOOLS)[0], user("Again?")]
+    with suppress(InterruptedError):
+        eager.read_ahead(*eager.prepare([Request(Chat(loop, tools=TOOLS), {})]), pulse)
+    (_, ahead, logits), (_, behind, expected) = (ask(each, history, tools=TOOLS) for each in (eager, plain))
+    assert_same_bits(logits, expected)
+    assert read(behind) > 500 and (read(ahead) < 40) == (batches > 9)
+    assert read(ask(eager, loop, tools=TOOLS)[1]) <= 32  # the loop itself is still there

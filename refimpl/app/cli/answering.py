@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from refimpl.app.serving.reply import Reasoning, Reply
+from refimpl.app.serving.events import Piece, Reasoning
+from refimpl.app.serving.reply import Reply
 from refimpl.app.serving.sampling_defaults import advised, sampling_for
 from refimpl.models.model import Model
 from refimpl.support.display import note
@@ -38,7 +39,7 @@ def advice_notes(generation: dict[str, Any], overridden: Iterable[str] = ()) -> 
     return [f"sampling as the checkpoint asks: {', '.join(taken)}; a temperature of 0 is greedy"] if taken else []
 
 
-def print_pieces(pieces: Iterable[str]) -> None:
+def print_pieces(pieces: Iterable[Piece]) -> None:
     """The answer goes to standard output. Reasoning goes with the notes, to standard error."""
     thinking = False
     try:

@@ -11,7 +11,8 @@ from refimpl.app.cli.answering import note_if_cut_off, print_pieces, sampling, s
 from refimpl.app.cli.banners import banner, out_of_sight, paging_summary
 from refimpl.app.cli.flags import add_answering_arguments, add_compression_arguments, add_engine_arguments, start_engine
 from refimpl.app.serving.engine import Engine
-from refimpl.app.serving.reply import Reasoning, Reply
+from refimpl.app.serving.events import Reasoning, Text
+from refimpl.app.serving.reply import Reply
 from refimpl.context import Context
 from refimpl.prompts import split_question, user_turn
 from refimpl.support.display import note, progress_bar
@@ -66,7 +67,7 @@ def _answer(args: argparse.Namespace, engine: Engine, watch: Callable[[Context],
 
     seed = options["seed"] if options["temperature"] else None
     if args.json:
-        text, reasoning = ("".join(p for p in pieces if isinstance(p, Reasoning) == kind) for kind in (False, True))
+        text, reasoning = ("".join(p for p in pieces if isinstance(p, kind)) for kind in (Text, Reasoning))
         answer = {
             "text": text,
             "reasoning": reasoning,

@@ -12,7 +12,6 @@ from refimpl.app.cli.banners import banner
 from refimpl.app.cli.flags import add_compression_arguments, add_engine_arguments, start_engine
 from refimpl.app.cli.original import from_environment
 from refimpl.app.serving.sampling_defaults import MAX_TOKENS
-from refimpl.app.serving.service import Service
 from refimpl.support.display import note
 from refimpl.support.errors import KVFlashError
 
@@ -37,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
+    if not all(map(find_spec, ["fastapi", "llguidance", "uvicorn"])):
         raise KVFlashError("the server needs FastAPI and uvicorn; in the clone, run: pip install -e '.[serve]'")
     if (key := args.api_key) is not None and not (key.isascii() and key.isprintable() and key.strip()):
         raise KVFlashError("--api-key must be printable ASCII, and not empty")
@@ -47,6 +46,7 @@ def run(args: argparse.Namespace) -> None:
     from refimpl.app.server.guard import Access
     from refimpl.app.server.listening import serve
     from refimpl.app.server.worker import Worker
+    from refimpl.app.serving.service import Service
 
     with _listener(args.host, args.port) as listener:  # first, so that a taken port is known before the model loads
         engine = start_engine(args)

@@ -4,7 +4,6 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import asdict
-from functools import partial
 from importlib import resources
 from typing import Any
 
@@ -16,15 +15,17 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import HTMLResponse, JSONResponse, Response, StreamingResponse
 
 from refimpl.app.server.anthropic_api import Messages
+from refimpl.app.server.fields import Body, Defaults
 from refimpl.app.server.guard import Access, Guard
 from refimpl.app.server.limits import MOST_IDS, MOST_VALUES, read_json
 from refimpl.app.server.openai_api import ChatCompletion, Completion
+from refimpl.app.server.parts import answers, steps
 from refimpl.app.server.refusals import Refusal
+from refimpl.app.server.responses_api import Responses
 from refimpl.app.server.worker import Job, Worker
-from refimpl.app.serving.service import TooLong
+from refimpl.app.serving.prompting import TooLong
 from refimpl.support.errors import KVFlashError
 
-Body = ChatCompletion | Completion | Messages
 PAGE_RULES = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; connect-src 'self'"
 REFUSED: Any = {"4XX": {"description": "An error, in the format of the route's API"}}
 
@@ -54,20 +55,18 @@ def make_app(worker: Worker, access: Access, name: str, default_max_tokens: int)
     app = fastapi.FastAPI(title="kvflash", docs_url=None, redoc_url=None, responses=REFUSED)  # those pages load scripts
     app.router.route_class = _BoundedRoute
     service, page = worker.service, _live_page()
-    settings = service.context.settings
+    settings, defaults = service.context.settings, Defaults(default_max_tokens, service.context.model.generation)
 
     async def respond(body: Body, http: fastapi.Request) -> Response:
-        request = await worker.prepare(partial(body.request, service, default_max_tokens))
-        service.check(request.prompt)
-        job = worker.submit(request)
+        job = worker.submit(await worker.prepare(lambda: service.prepare(body.requests(defaults))))
         watcher = asyncio.create_task(cancel_on_disconnect(job, http))
 
         async def stream() -> AsyncIterator[str]:
             try:
-                async for text in body.streamed(job.events(), name):
+                async for text in body.streamed(steps(job.events(), is_streamed=True), name):
                     yield text
             except Refusal as refusal:  # the status has gone out already
-                yield body.as_event(refusal.body(http.url.path))
+                yield body.failure(refusal.body(http.url.path))
             finally:
                 watcher.cancel()
                 worker.cancel(job)
@@ -75,7 +74,7 @@ def make_app(worker: Worker, access: Access, name: str, default_max_tokens: int)
         if body.stream:
             return StreamingResponse(stream(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         try:
-            return JSONResponse(await body.whole(job.events(), name))
+            return JSONResponse(body.whole(await answers(steps(job.events(), is_streamed=False)), name))
         finally:
             watcher.cancel()
             worker.cancel(job)
@@ -93,20 +92,30 @@ def make_app(worker: Worker, access: Access, name: str, default_max_tokens: int)
     async def completions(body: Completion, http: fastapi.Request) -> Response:
         return await respond(body, http)
 
+    @app.post("/v1/responses")
+    async def responses(body: Responses, http: fastapi.Request) -> Response:
+        return await respond(body, http)
+
     @app.post("/v1/messages")
     async def messages(body: Messages, http: fastapi.Request) -> Response:
         return await respond(body, http)
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(body: Messages) -> dict[str, int]:
-        return {"input_tokens": len((await worker.prepare(partial(body.request, service, 0))).prompt.ids)}
+        return {"input_tokens": await worker.prepare(lambda: service.prompter.count(body.chat()))}
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [await model(name)], "has_more": False}
+
+    @app.get("/v1/models/{wanted:path}")
+    async def model(wanted: str) -> dict[str, Any]:
+        if wanted != name:
+            raise Refusal(404, f"this server's one model is {name}", "model_not_found")
         for_openai = {"id": name, "object": "model", "created": 0, "owned_by": "kvflash"}
         for_anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
         lengths = {"context_length": settings.max_ctx, "max_context_length": settings.max_ctx}
-        return {"object": "list", "data": [for_openai | for_anthropic | lengths], "has_more": False}
+        return for_openai | for_anthropic | lengths
 
     @app.get("/health")
     async def health() -> dict[str, str]:

@@ -33,7 +33,19 @@ def check_shape(data: bytes, name: str, most_values: int = MOST_VALUES) -> None:
         raise KVFlashError(f"{name} has over {most_values:,} values")
     opened = np.frombuffer(skeleton.translate(_STEPS, _NO_BRACKET)[: 2 * MOST_PARTS], np.int8).cumsum()
     if opened.max(initial=0) > MOST_DEPTH:
-        raise KVFlashError(f"{name} is nested more than {MOST_DEPTH} deep")
+        raise KVFlashError(f"{name} is nested more than {MOST_DEPTH} deep{_deepest_place(data)}")
+
+
+def _deepest_place(data: bytes) -> str:
+    """The first keys on the way to where JSON first gets too deep."""
+    parts, depth, keys = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"'), 0, dict[int, bytes]()
+    for string, between in zip([b"", *parts[1::2]], parts[::2], strict=False):
+        keys = {level: key for level, key in keys.items() if level < depth} | {depth: string[:40]}
+        for step in np.frombuffer(between.translate(_STEPS, _NO_BRACKET)[: 2 * MOST_PARTS], np.int8).tolist():
+            if (depth := depth + step) > MOST_DEPTH:
+                path = b".".join([*filter(None, keys.values())][:6]).decode(errors="replace")
+                return f", in {path}" if path else ""
+    return ""
 
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as int8, +1 and -1

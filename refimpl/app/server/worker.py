@@ -9,36 +9,40 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
+from refimpl.app.server.parts import Quiet
 from refimpl.app.server.refusals import Refusal
-from refimpl.app.serving.service import Report, Request, Service, TooLong
+from refimpl.app.serving.events import Event, Report
+from refimpl.app.serving.prompting import TooLong
+from refimpl.app.serving.service import Prepared, Service
 from refimpl.support.errors import KVFlashError
 
 QUIET = 10  # seconds without an event, after which a stream shows that it is alive
 PREPARED_AT_ONCE = 4  # prompts, each of which may take a second and much memory
 log = logging.getLogger("kvflash")
+Made = TypeVar("Made")
 
 
 class Job:
-    """A request on its way: the worker puts events in, and the client's coroutine takes them out."""
+    """A client's prompts on their way: the worker puts events in, and the client's coroutine takes them out."""
 
-    def __init__(self, request: Request) -> None:
-        self.request, self.cancelled = request, False
-        self._loop, self._events = asyncio.get_running_loop(), asyncio.Queue[Report | str | Refusal | None]()
+    def __init__(self, requests: list[Prepared]) -> None:
+        self.requests, self.cancelled, self.ended_in_calls = requests, False, False
+        self._loop, self._events = asyncio.get_running_loop(), asyncio.Queue[Event | Quiet | Refusal | None]()
 
-    def put(self, event: Report | str | Refusal | None) -> None:
+    def put(self, event: Event | Refusal | None) -> None:
         """None is the end."""
         with suppress(RuntimeError):  # the server has gone
             self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
-    async def events(self) -> AsyncIterator[Report | str]:
-        """What `Service.answer` yields, and "" whenever it has been quiet for long."""
+    async def events(self) -> AsyncIterator[Event | Quiet]:
+        """What `Service.answer` yields, and `Quiet` whenever there has been nothing for long."""
         while True:
             try:
                 event = await asyncio.wait_for(self._events.get(), QUIET)
             except TimeoutError:
-                event = ""
+                event = Quiet()
             if isinstance(event, Refusal):
                 raise event
             if event is None:
@@ -53,13 +57,13 @@ class Worker:
         self.service, self._most_waiting = service, most_waiting
         self._jobs, self._changed, self._stopping = deque[Job](), threading.Condition(), False  # the first is running
         self._served, self._last, self._progress = 0, dict[str, Any](), ("idle", 0, 0, 0.0)
-        self._preparing, self._places = set[Future[Request]](), asyncio.Semaphore(PREPARED_AT_ONCE)
+        self._preparing, self._places = set[Future[Any]](), asyncio.Semaphore(PREPARED_AT_ONCE)
         self._thread = threading.Thread(target=self._work, name="kvflash worker", daemon=True)
         self._thread.start()
 
-    async def prepare(self, make: Callable[[], Request]) -> Request:
+    async def prepare(self, make: Callable[[], Made]) -> Made:
         """Render and tokenise a prompt on a thread of its own, which neither `stop` nor the process's end waits for."""
-        made = Future[Request]()
+        made = Future[Made]()
 
         def run() -> None:
             with suppress(InvalidStateError):  # `stop` has answered already
@@ -76,13 +80,13 @@ class Worker:
             threading.Thread(target=run, name="kvflash prompt", daemon=True).start()
             return await asyncio.wrap_future(made)
 
-    def submit(self, request: Request) -> Job:
+    def submit(self, requests: list[Prepared]) -> Job:
         with self._changed:
             if self._stopping:
                 raise Refusal(503, "the server is shutting down")
             if len(self._jobs) > self._most_waiting:
                 raise Refusal(429, f"the queue is full, with {self._most_waiting} waiting; try again shortly")
-            self._jobs.append(job := Job(request))
+            self._jobs.append(job := Job(requests))
             self._changed.notify()
         return job
 
@@ -133,28 +137,15 @@ class Worker:
                 self._jobs.popleft()
                 self._progress = "idle", 0, 0, 0.0
             job.put(ending)
+            if not (ending or job.ended_in_calls or self._jobs):
+                self._read_ahead(job.requests[-1])
 
     def _run(self, job: Job) -> Refusal | None:
-        context, total = self.service.context, len(job.request.prompt.ids)
-
-        def pulse(length: int) -> None:
-            if job.cancelled:
-                raise InterruptedError
-            if self._progress[0] == "starting":
-                self._progress = "reading", length, total, time.perf_counter()
-
         try:
-            pulse(0)
-            self._progress = "starting", len(context), total, time.perf_counter()
-            for event in self.service.answer(job.request, pulse):
-                if isinstance(event, Report) and event.ending is None:
-                    self._progress = "writing", len(context), total, time.perf_counter()
-                elif isinstance(event, Report):
-                    counts = {name: getattr(event, f"{name}_tokens") for name in ("prompt", "cached", "completion")}
-                    self._served, self._last = self._served + 1, counts | event.figures()
-                job.put(event)
+            for request in job.requests:
+                self._answer(job, request)
         except InterruptedError:
-            pass  # the context is at its last whole batch, which a retry can go on from
+            return Refusal(499, "the client has gone")  # the context is at its last whole batch, for a retry
         except TooLong as error:
             return Refusal(400, str(error), "context_length_exceeded")
         except Exception as error:
@@ -163,3 +154,41 @@ class Worker:
             log.warning("a request failed: %s", error if ours else f"{type(error).__name__}\n{where}")
             return Refusal(500, str(error) if ours else f"the request failed with {type(error).__name__}")
         return None
+
+    def _answer(self, job: Job, request: Prepared) -> None:
+        context, total = self.service.context, len(request.prompt.ids)
+
+        def pulse(length: int) -> None:
+            if job.cancelled:
+                raise InterruptedError
+            if self._progress[0] == "starting":
+                self._progress = "reading", length, total, time.perf_counter()
+
+        pulse(0)
+        self._progress = "starting", len(context), total, time.perf_counter()
+        for event in self.service.answer(request, pulse):
+            if isinstance(event, Report) and event.ending is None:
+                self._progress = "writing", len(context), total, time.perf_counter()
+            elif isinstance(event, Report):
+                counts = {name: getattr(event, f"{name}_tokens") for name in ("prompt", "cached", "completion")}
+                self._served, self._last = self._served + 1, counts | event.figures()
+                job.ended_in_calls = bool(event.calls)
+            job.put(event)
+
+    def _read_ahead(self, answered: Prepared) -> None:
+        """While no client waits. It is only a saving, so it may fail."""
+        total = len(answered.prompt.ids)
+
+        def pulse(length: int) -> None:
+            if self._jobs or self._stopping:
+                raise InterruptedError
+            if self._progress[0] == "idle":
+                self._progress = "reading", length, total, time.perf_counter()
+
+        try:
+            self.service.read_ahead(answered, pulse)
+        except (InterruptedError, KVFlashError):
+            pass
+        except Exception as error:
+            log.warning("reading ahead failed with %s", type(error).__name__)
+        self._progress = "idle", 0, 0, 0.0

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Sequence
 from typing import Any
 
+from refimpl.app.serving.events import Piece
 from refimpl.app.serving.held_text import HeldText, Progress, Reading
 from refimpl.app.serving.reply import Reply
 from refimpl.checkpoints.markers import tag_offsets, untagged
@@ -75,7 +76,7 @@ class Conversation:
         self._question = question
         return Reading(*map(sum, zip(settling, asking, strict=True)))
 
-    def answer(self, stops: Sequence[str] = (), **sampling: Any) -> Generator[str, None, None]:
+    def answer(self, stops: Sequence[str] = (), **sampling: Any) -> Generator[Piece, None, None]:
         """The pieces of a `Reply`, which is then `reply`. However that ends, what was written is kept."""
         self.reply = Reply(self.context, sampling, stops)
         try:

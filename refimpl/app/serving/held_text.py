@@ -53,12 +53,18 @@ class HeldText:
         return self._spelling + self._context.tokens_from(self._spelled)
 
     def read(
-        self, ids: list[int], question: int, progress: Progress = None, shared: int = 0, respell: bool = True
+        self,
+        ids: list[int],
+        question: int,
+        progress: Progress = None,
+        shared: int = 0,
+        respell: bool = True,
+        fork: int = 0,
     ) -> Reading:
         """Hold these ids, of which the last `question` get a lookahead.
 
-        Other texts may begin with the first `shared` too, so a mark is left there. Without `respell`, the same words in
-        other tokens will not do.
+        Other texts may begin with the first `shared` or `fork` too, so marks are left there. Without `respell`, the
+        same words in other tokens will not do.
         """
         context, before, scores = self._context, len(self._context), self._context.scores
         context.check_room(len(ids))
@@ -68,7 +74,7 @@ class HeldText:
             cached = self._cache.prefill(context, ids, shared or None, lookahead=question, progress=progress)
 
         question_start = len(ids) - context.settings.probed(question)
-        for stop in (min(shared, question_start), question_start):
+        for stop in sorted(min(end, question_start) for end in (fork, shared, question_start)):
             if body := ids[len(self.ids) : max(stop, 0)]:
                 self._leave_mark()  # in case this is interrupted, and the question is never answered
                 context.feed(body, progress=progress)

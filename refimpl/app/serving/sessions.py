@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from refimpl.app.serving.held_text import HeldText, Landmark
-from refimpl.checkpoints.tokenizer import Tokenizer
+from refimpl.checkpoints.tokenizer import Tokenizer, shared_length
 from refimpl.context import Context
 from refimpl.paging.host_store import check_host_memory
 from refimpl.prefix_cache import PrefixCache
@@ -11,6 +11,7 @@ from refimpl.sequence import Parked
 from refimpl.support.memory import available_host_memory
 
 MOST_MARKS = 8  # of one conversation; each has a copy of the rings and the recurrent state
+SYSTEM_TAIL, FORK_MARGIN = 256, 32  # tokens that may change at the end of a system prompt, and around a known change
 
 
 @dataclass(eq=False)
@@ -48,6 +49,23 @@ class Sessions:
         self._live.asked = ids[:asked]
         return self._live.text
 
+    def reach(self, ids: list[int]) -> int:
+        """About how many of the ids need not be read."""
+        return self._best_for(ids).reach(ids)
+
+    def fork_in(self, ids: list[int], system: int) -> int:
+        """Where later prompts are likely to part from this one, so that a mark there would serve them.
+
+        That is a little before it parts from an earlier prompt, or else before the end of its system prompt, which
+        often tells the time. It is at the end of a batch, so that stopping there changes no bit.
+        """
+        if self._best_for(ids).goes_on_with(ids):
+            return 0
+        shared = max(shared_length(session.asked, ids) for session in [self._live, *self.parked])
+        batch = self._context.settings.batch_positions
+        fork = shared - FORK_MARGIN if shared > self.reach(ids) + SYSTEM_TAIL else system - SYSTEM_TAIL
+        return max(fork, 0) // batch * batch
+
     def make_room(self, ids: list[int]) -> None:
         """If the host is short of memory for these ids, other conversations give way, the least recently used first.
 
@@ -75,7 +93,7 @@ class Sessions:
 
     def _switch_to(self, best: Session, ids: list[int]) -> None:
         context, live = self._context, self._live
-        if len(context) >= context.settings.chunk:  # a shorter text is quicker to read again, and must not oust one
+        if live.asked and len(context) >= context.settings.chunk:  # a shorter text must not oust a conversation
             live.parked = context.park()
             self.parked.append(live)
         self.forget_live()

@@ -22,5 +22,5 @@ class Forcing(Sampler):
 def forced(context: Context, ids: list[int]) -> Iterator[int]:
     """Generate exactly these ids. Yields the model's own greedy choice in the place of each."""
     sampler = Forcing(ids, len(context))
-    for _ in context._decode(len(ids), sampler, Penalties(), frozenset()):
+    for _ in context._decode(len(ids), sampler, Penalties(), frozenset(), None):
         yield sampler.predicted[len(context) - 1]
