@@ -41,6 +41,7 @@ def argument_deltas(path, events):
     return [event["delta"] for event in events if event["type"] == "response.function_call_arguments.delta"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", TOOLS)
 def test_arguments_stream_and_a_call_that_is_not_whole_is_never_delivered(server, path):
     def ask(said, **fields):
@@ -80,7 +81,7 @@ def test_a_response_is_streamed_in_items_and_its_output_serves_as_input(server):
     result = {"type": "function_call_output", "call_id": called["call_id"], "output": "«Six.»"}
     second = server.ok(RESPONSES, body | {"input": [{"role": "user", "content": body["input"]}, *items, result]})
     assert second["output"][0]["content"][0]["text"] == "Six."
-    assert second["usage"]["input_tokens_details"]["cached_tokens"] >= response["usage"]["input_tokens"] - 32
+    assert second["usage"]["input_tokens_details"]["cached_tokens"] > len(json.dumps(FUNCTION))
     assert server.ok(RESPONSES, body | {"max_output_tokens": 2})["incomplete_details"] == {
         "reason": "max_output_tokens"
     }

@@ -74,11 +74,11 @@ def test_a_call_that_is_written_and_cut_anywhere_comes_back(write, arguments, cu
 @settings(max_examples=400)
 @given(st.sampled_from([as_xml, as_laguna]), joined(*TAGS, *(f"\n{tag}\n" for tag in TAGS), "\n", " word "), cuts)
 def test_a_value_full_of_tags_is_never_altered(write, value, cuts):
-    """But for a value that spells the end of its call and the start of another, which no reader could tell."""
+    """But for a value that spells, to the letter, another argument or the end of the call. No reader could tell."""
     arguments = {"port": f"a{value}z", "note": "n"}
     got = read(write("tide", arguments), cuts=cuts)
     assert got == read(write("tide", arguments))
-    assert got in (arguments, None) or "<tool_call>" in value
+    assert got in (arguments, None) or "<tool_call>" in value or write("tide", got) == write("tide", arguments)
 
 
 @pytest.mark.parametrize("write", WRITERS)
@@ -113,6 +113,8 @@ BOTH = {"port": "Hull", "days": 2}
         (as_xml, "Hull\n</parameter>", "Hull\n</parameter>\n</parameter>", None),
         (as_xml, "Hull\n</parameter>", "Hull\n</parameter>\nand then", None),
         (as_xml, "=days", "=port", None),
+        (as_xml, "\n</parameter>\n<parameter=days>\n", "</parameter><parameter=days>", BOTH),
+        (as_xml, "\n</parameter>\n<parameter=days>\n", "</parameter><parameter=weeks>", None),
         (as_xml, "\n</function>\n</tool_call>", "", None),
         (as_laguna, "Hull</arg_value>\n", "Hull", BOTH),
         (as_laguna, "</arg_value>\n</tool_call>", "</tool_call>", BOTH),

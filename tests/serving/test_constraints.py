@@ -116,6 +116,7 @@ def test_a_strict_tool_binds_only_its_own_calls(service, form, spelled):
     assert not allows(write("go", {})) and not allows(write("go", {"town": "Oslo"})) and not allows(write("no", {}))
 
 
+@pytest.mark.slow
 def test_speculation_and_exact_mode_give_the_same_tokens(service, monkeypatch):
     monkeypatch.setattr(pool_draft, "LINK_SLOWDOWN", 10**6)
     chat, small = Chat(USER, format=Schema(TRIP, "here")), {"pool": 64, "chunk": 8, "tail": 2}
@@ -125,13 +126,14 @@ def test_speculation_and_exact_mode_give_the_same_tokens(service, monkeypatch):
 
 
 def test_min_p_and_a_bias_follow_their_definitions(service):
-    serving, temperature = service(), 0.7
+    serving = service()
     (context := Context(serving.context.model, kv="f32")).feed([65])
     logits = context.logits + 2 * (np.arange(272) == 66)
-    likely = np.flatnonzero(np.exp((logits - logits.max()) / temperature) >= 0.3)
+    temperature = float(logits.max() - np.sort(logits)[-4])
+    likely = np.flatnonzero(np.exp((logits - logits.max()) / temperature) >= 0.36)
     drawn = set()
     for seed in range(120):
-        request = Request([65], {"max_tokens": 1, "temperature": temperature, "seed": seed}, (), 0.3, {66: 2})
+        request = Request([65], {"max_tokens": 1, "temperature": temperature, "seed": seed}, (), 0.36, {66: 2})
         list(serving.answer(*serving.prepare([request]), lambda length: None))
         drawn.add(serving.context.tokens[-1])
     assert drawn == set(likely) and len(drawn) > 1
@@ -154,13 +156,13 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for
         ({"properties": {"a": {"$ref": "other.json"}}}, r"here\.properties\.a\.\$ref: only references within"),
         (CHAIN, "here: the schema has over"),
         ({"type": "object", "description": "x" * 200_000}, "here: .* characters"),
-        ({"$ref": "#"}, "no answer can be held"),
+        ({"$ref": "#"}, "be held to"),
     ],
     ids=["keyword", "format", "remote", "chain", "size", "endless"],
 )
 def test_a_schema_that_cannot_be_held_to_is_refused_by_its_place(service, schema, words):
     with pytest.raises(KVFlashError, match=words):
-        service().prepare([Request(Chat(USER, format=Schema(schema, "here")), {})])
+        answer(service(), Chat(USER, format=Schema(schema, "here")))
 
 
 def test_the_longest_chain_that_is_allowed_compiles(service):

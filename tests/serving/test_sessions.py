@@ -139,7 +139,7 @@ def test_a_request_that_fails_before_its_turn_costs_no_conversation(service, mon
     serving, (chat,) = service(), openings(1)
     ask(serving, chat)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(serving.engine, "compressed", lambda *_: 1 / 0)
+        patch.setattr(serving.sessions, "make_room", lambda *_: 1 / 0)
         ask(serving, [user("Other")])
     assert ask(serving, chat)[1].cached_tokens > 100
 
@@ -226,7 +226,7 @@ FORGETFUL += "'user' not in messages[loop.index:] | map(attribute='role') }}<|im
 def test_a_tool_loop_is_read_again_ahead_of_time_and_an_interruption_changes_no_bit(service, batches):
     call = {"id": "1", "type": "function", "function": {"name": "ring_bell", "arguments": {}}}
     step = [{"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]}]
-    loop = [user("Ring."), *(step + [{"role": "tool", "content": "Dong. " * 30}]) * 2]
+    loop = [user("Ring."), *[*step, {"role": "tool", "content": "Dong. " * 30}] * 2]
     eager, plain, pulses = service(pool=None), service(pool=None), iter(range(batches))
 
     def pulse(length):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
-from refimpl.app.serving.calls.forms import GEMMA, JSON, THOUGHTS, Tags, form_of
+from refimpl.app.serving.calls.forms import GEMMA, GEMMA_QUOTE, JSON, THOUGHTS, Tags, form_of
 from refimpl.app.serving.calls.tools import ANNOTATIONS, Tool
 from refimpl.app.serving.reply import opened_thought, prompt_ending
 from refimpl.app.serving.request import Chat, Schema
@@ -64,13 +64,19 @@ class Grammar:
         envelope = json.dumps(f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": ')
         head = envelope if form is JSON else f"{self._fence(form.head)} {name} {self._fence(form.name_end)}"
         if not (tool.held or is_forced):
-            return self._rule(f"GAP? {head} {self._text_until(form.closing)}")
+            return self._rule(f"GAP? {head} {self._free_arguments()} {self._text_until(form.closing)}")
         if tool.held and form.tags and _fits_elements(tool):
             body = f"{head} {self._elements(tool, form.tags)}"
         else:  # the parser reads every form, and JSON can say what elements cannot
             arguments = self._rule(json_rule(_object_schema(tool) if tool.held else {"type": "object"}))
             body = f"{head} {arguments}" if form is GEMMA else f'{envelope} {arguments} "}}"'
         return self._rule(f"GAP? {body} GAP? {self._fence(form.closing)}")
+
+    def _free_arguments(self) -> str:
+        """Text, among those tags of the form that are tokens."""
+        tags = [GEMMA_QUOTE] if self._form is GEMMA else self._form.tags or []
+        tokens = [self._fence(tag) for tag in tags if self._tokenizer.tag(tag) != tag]
+        return f"(TEXT ({' | '.join(tokens)}))*" if tokens else ""
 
     def _elements(self, tool: Tool, tags: Tags) -> str:
         schema, padding = tool.parameters, tags.padding

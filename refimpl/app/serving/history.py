@@ -65,9 +65,8 @@ def _with_one_system(messages: list[Message]) -> list[Message]:
     for message in messages[len(first) :]:
         is_system = message["role"] == "system"
         message = message | {"role": "user"} if is_system else message
-        if (is_system or after_system) and message["role"] == fitted[-1][
-            "role"
-        ] == "user":  # some want turns to alternate
+        # Some templates want the turns to alternate.
+        if (is_system or after_system) and message["role"] == fitted[-1]["role"] == "user":
             fitted[-1] = fitted[-1] | {"content": f"{fitted[-1]['content']}\n\n{message['content']}"}
         else:
             fitted.append(message)

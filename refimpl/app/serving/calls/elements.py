@@ -87,7 +87,7 @@ class Elements:
 
             if tag == tags.value_end:
                 if self._value_may_end():
-                    if nested:
+                    if nested or (on_lines and self._stray_key_follows(stands_out)):
                         raise Garbled
                     return
                 if not nested and (self._mended or (stands_out and text.sees(tags.value_end))):
@@ -121,3 +121,13 @@ class Elements:
             follows = bool(text.take(*self._endings, self._form.opening)) or text.at_end()
         text.at = start
         return follows
+
+    def _stray_key_follows(self, after_own_line: bool) -> bool:
+        """An argument that the tool lacks counts only in the template's exact layout. It may be part of the value."""
+        text, start = self._text, self._text.at
+        if not text.take(self._tags.key):
+            return False
+        laid_out = after_own_line and text.text[start : text.at] == self._tags.padding + self._tags.key
+        key = self._key()
+        laid_out, text.at = laid_out and text.peek() == "\n", start
+        return not laid_out and key not in self._tool.properties
