@@ -224,6 +224,10 @@ def test_the_table_of_arguments_has_the_real_defaults():
         ("server.md", f"may be ids, {limits.MOST_IDS:,} |"),
         ("server.md", f"{prompting.SPARE_CHARACTERS:,} characters, and {prompting.CHARACTERS_PER_TOKEN} more"),
         ("server.md", f"| {prompting.RENDERING_SECONDS:g} s of CPU time |"),
+        ("server.md", f"with {service.MOST_PROMPT_LOGPROBS:,} logprobs"),
+        ("server.md", f"{schemas.MOST_OBJECTS} objects and {schemas.MOST_VALUES:,} values"),
+        ("server.md", f"{schemas.MOST_CHARACTERS:,} characters for all"),
+        ("tools.md", f"first {reply.HELD_ARGUMENTS} characters"),
         ("../tutorials/paging/07_choosing_what_to_keep.py", f"{Settings.tau} by default"),
     ],
 )

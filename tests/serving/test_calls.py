@@ -139,6 +139,13 @@ def test_a_flawed_call_is_read_only_if_it_has_one_meaning(write, old, new, argum
     assert old in (written := write("tide", BOTH)) and read(written.replace(old, new)) == arguments
 
 
+@pytest.mark.parametrize(("write", "free"), [(as_json, None), (as_xml, {"at": '{"a": 1, "a": 2}'})])
+def test_a_key_may_come_twice_only_under_a_grammar(write, free):
+    written, schema = write("tide", {"at": {"a": 1, "b": 2}}).replace('"b"', '"a"'), {"properties": {"at": {}}}
+    assert read(written, Tool("tide", parameters=schema)) == free
+    assert read(written, Tool("tide", parameters=schema, held=True)) == {"at": {"a": 2}}
+
+
 CODE = {"$ref": "#/$defs/Code"}
 
 

@@ -81,7 +81,7 @@ class Returned(Item):
 
 def _typed(item: Any) -> Any:
     """A message may leave its type out."""
-    return item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item
+    return item | {"type": "message"} if isinstance(item, dict) and item.get("type") is None else item
 
 
 AnyItem = Annotated[Said | Reasoned | Called | Returned, Field(discriminator="type"), BeforeValidator(_typed)]

@@ -54,7 +54,7 @@ class Elements:
         text, padding = self._text, self._tags.padding
         text.take(padding, after="")
         if self._tool.bare_choices(key) is None:
-            yield from Literals(text).value()
+            yield from Literals(text, held=True).value()
             list(text.until([self._tags.value_end]))
         else:
             yield from self._typed(key, text.until([padding + self._tags.value_end + padding]), nulls=["null"])

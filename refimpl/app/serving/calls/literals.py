@@ -28,9 +28,9 @@ def json_string(pieces: Iterable[str]) -> Iterator[str]:
     yield '"'
 
 
-def json_key(key: str, seen: list[str]) -> str:
+def json_key(key: str, seen: list[str], may_repeat: bool = False) -> str:
     """What comes before the value of an object's next member."""
-    if key in seen:
+    if key in seen and not may_repeat:
         raise Garbled
     seen.append(key)
     return f"{', ' * (len(seen) > 1)}{json.dumps(key, ensure_ascii=False)}: "
@@ -50,10 +50,14 @@ def from_bare(bare: str, types: Types) -> str:
 
 
 class Literals:
-    """Each method reads one thing from the text, or raises `Garbled`. `raw_quote` encloses strings with no escapes."""
+    """Each method reads one thing from the text, or raises `Garbled`.
 
-    def __init__(self, text: Scanner, raw_quote: str | None = None) -> None:
-        self._text, self._raw_quote = text, raw_quote
+    raw_quote   encloses strings with no escapes
+    held        a grammar wrote the text. It lets an undeclared key come twice, and either value fits the schema
+    """
+
+    def __init__(self, text: Scanner, raw_quote: str | None = None, held: bool = False) -> None:
+        self._text, self._raw_quote, self._held = text, raw_quote, held
         self.quotes = ['"', "'", *filter(None, [raw_quote])]
 
     def value(self) -> Iterator[str]:
@@ -87,7 +91,7 @@ class Literals:
         """The inside of an object whose opening brace has been read."""
         seen: list[str] = []
         for _ in self.items("}"):
-            yield json_key(key := self.key(), seen)
+            yield json_key(key := self.key(), seen, may_repeat=self._held)
             yield from value_of(key)
 
     def items(self, closing: str) -> Iterator[int]:

@@ -74,7 +74,8 @@ class CallReader:
         return self._tool(name)
 
     def _object(self, tool: Tool, literals: Literals | None = None, text: Scanner | None = None) -> Iterator[str]:
-        literals, text = literals or self._literals, text or self._text
+        text = text or self._text
+        literals = literals or (Literals(text, held=True) if tool.held else self._literals)
         if text.sees(*literals.quotes):  # the object is itself in a string, as in OpenAI's API
             inner = Scanner(iter(["".join(literals.string())]))
             yield from self._object(tool, Literals(inner), inner)
