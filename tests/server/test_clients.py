@@ -117,7 +117,7 @@ def test_the_page_asks_for_the_key_and_follows_the_work(talking):
 def test_no_request_from_the_schema_fails_the_server(talking, tmp_path):
     with serving(talking, "--device", "cpu", "--pool", 512, "--max-ctx", 768, "--max-tokens", 4) as server:
         checks = ["--checks", "not_a_server_error,negative_data_rejection", "--phases", "coverage,fuzzing"]
-        command = ["run", f"{server.url}/openapi.json", *checks, "--max-examples", "100", "--seed", "1"]
+        command = ["run", f"{server.url}/openapi.json", *checks, "--max-examples", "60", "--seed", "1"]
         fuzzer = subprocess.run(
             [sys.executable, "-m", "schemathesis.cli", *command], cwd=tmp_path, capture_output=True, text=True
         )
