@@ -134,9 +134,12 @@ larger = instruction("max.f32 $0, $1, $2;", "ff -> f", np.fmax)  # Python's `max
 
 
 def _permute_bytes(low: Word, high: Word, choice: int) -> Word:
-    """Number the bytes of `low` 0 to 3 and those of `high` 4 to 7. Each hex digit of `choice` picks one."""
+    """Number the bytes of `low` 0 to 3 and those of `high` 4 to 7. Each of the low four hex digits of `choice`
+    picks one. The digits 8 to 15 pick the same bytes, but fill the result's byte with copies of their top bit.
+    """
     source = np.array([low, high], np.uint32).view(np.uint8)
-    return source[[choice >> shift & 7 for shift in (0, 4, 8, 12)]].view(np.uint32)[0]
+    source = np.concatenate([source, (source >> 7) * np.uint8(255)])
+    return source[[choice >> shift & 15 for shift in (0, 4, 8, 12)]].view(np.uint32)[0]
 
 
 permute_bytes = instruction("prmt.b32 $0, $1, $2, $3;", "rrr -> r", _permute_bytes)

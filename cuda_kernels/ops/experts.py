@@ -4,7 +4,8 @@ from cuda_kernels.checks import INT32, WEIGHT_TYPES, Shape, expect, expect_choic
 from cuda_kernels.dialect import NAN, WARP, ZERO, Kernel, block_index, cuda, float32, specialised, thread_index
 from cuda_kernels.ops.activations import ACTIVATIONS, gate
 from cuda_kernels.ops.products.dot import DotPlan, make_block_dot, make_dot_parts, plan_dot
-from cuda_kernels.ops.products.grouped_product import grouped_product, queue_up, serves
+from cuda_kernels.ops.products.grouped_product import Queues, grouped_product, queue_up, serves
+from cuda_kernels.ops.products.half_range import overflows, within_range
 from cuda_kernels.ops.products.terms import gated_split, split
 from cuda_kernels.ops.quantised import may_use_tensor_cores
 from cuda_kernels.ops.quantised.experts import by_queues, pick_by_pick
@@ -112,9 +113,12 @@ def mix_experts(
     expect("up_proj", up_proj, None, [gate_proj.dtype])
 
     if tokens >= MANY_TOKENS and all(map(serves, (gate_proj, up_proj, down_proj))):
-        queues, terms = queue_up(chosen, experts), split(x, up_proj.dtype)
-        up, gates = grouped_product(terms, queues, up_proj), grouped_product(terms, queues, gate_proj)
-        outputs = grouped_product(gated_split(up, gates, activation, down_proj.dtype), queues, down_proj)
+        queues = queue_up(chosen, experts)
+        up, gates = _grouped_products(x, queues, up_proj, gate_proj)
+        if overflows(down_proj):
+            (outputs,) = _grouped_products(gate(up, gates, activation), queues, down_proj)
+        else:
+            outputs = grouped_product(gated_split(up, gates, activation, down_proj.dtype), queues, down_proj)
         return _add_picks(outputs, chosen, shares, experts)
 
     out = empty(tokens, width)
@@ -132,6 +136,16 @@ def _expect_stack(name: str, stack: Array, shape: Shape) -> tuple[int, ...]:
     if isinstance(stack, PackedMatrix):
         return expect_packed(name, stack, shape)
     return expect(name, stack, shape, WEIGHT_TYPES)
+
+
+def _grouped_products(x: Array, queues: Queues, *stacks: Array) -> tuple[Array, ...]:
+    """x [T or T * K, in], and stacks [X, out, in] of one 16-bit type -> each one's [T * K, out]."""
+
+    def multiply(x: Array) -> list[Array]:
+        terms = split(x, stacks[0].dtype)
+        return [grouped_product(terms, queues, stack) for stack in stacks]
+
+    return within_range(multiply, x, stacks[0])
 
 
 def _stack_by_stack(

@@ -10,6 +10,7 @@ from cuda_kernels.dialect import NAN, Kernel, cuda, specialised
 from cuda_kernels.ops import quantised
 from cuda_kernels.ops.activations import ACTIVATIONS, gate
 from cuda_kernels.ops.products import few_tokens
+from cuda_kernels.ops.products.half_range import overflows, within_range
 from cuda_kernels.ops.products.matvec import gated_matvec, matvecs
 from cuda_kernels.ops.products.terms import gated_split, split
 from cuda_kernels.ops.quantised import dequantise
@@ -40,6 +41,10 @@ def linears(x: Array, *weights: Array) -> tuple[Array, ...]:
         return tuple(linear(x, weight) for weight in weights)
     if tokens == 1:
         return matvecs(x, weights)
+    return within_range(lambda x: _of_a_batch(x, weights), x, weights[0])
+
+
+def _of_a_batch(x: Array, weights: tuple[Array, ...]) -> tuple[Array, ...]:
     if few_tokens.serves(x, *weights):
         return few_tokens.products(x, weights)
     if not takes_terms(weights[0]):
@@ -60,10 +65,10 @@ def gated_mlp(x: Array, gate_proj: Array, up_proj: Array, down_proj: Array, acti
     if gate_proj.dtype == up_proj.dtype and not packed:
         if tokens == 1:
             return linear(gated_matvec(x, gate_proj, up_proj, activation), down_proj)
-        if few_tokens.serves(x, gate_proj, up_proj):
+        if few_tokens.serves(x, gate_proj, up_proj) and not overflows(up_proj):
             return linear(few_tokens.gated_product(x, gate_proj, up_proj, activation), down_proj)
     up, gates = linears(x, up_proj, gate_proj)
-    if packed or not takes_terms(down_proj):
+    if packed or overflows(down_proj) or not takes_terms(down_proj):
         return linear(gate(up, gates, activation), down_proj)
     return _product(gated_split(up, gates, activation, down_proj.dtype), down_proj)
 

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 
 from cuda_kernels import ops as precise
 from cuda_kernels.checks import expect, expect_choice
-from cuda_kernels.ops.activations import ACTIVATIONS
+from cuda_kernels.ops.activations import ACTIVATIONS, gate
 from cuda_kernels.ops.linear import expect_weight, takes_terms
+from cuda_kernels.ops.products.half_range import overflows, within_range
 from cuda_kernels.ops.products.terms import gated_split, split
 from cuda_kernels.ops.quantised.packing import PackedMatrix
 from cuda_kernels.runtime import backend
@@ -30,8 +31,12 @@ def linears(x: Array, *weights: Array) -> tuple[Array, ...]:
         return precise.linears(x, *weights)
     for weight in weights:
         expect_weight("weight", weight, (None, x.shape[1]))
-    rounded, _ = split(x, weights[0].dtype)
-    return tuple(backend().matmul(rounded, weight) for weight in weights)
+
+    def multiply(x: Array) -> list[Array]:
+        rounded, _ = split(x, weights[0].dtype)
+        return [backend().matmul(rounded, weight) for weight in weights]
+
+    return within_range(multiply, x, weights[0])
 
 
 def gated_mlp(x: Array, gate_proj: Array, up_proj: Array, down_proj: Array, activation: Activation) -> Array:
@@ -42,6 +47,8 @@ def gated_mlp(x: Array, gate_proj: Array, up_proj: Array, down_proj: Array, acti
     expect_weight("down_proj", down_proj, (None, len(gate_proj)))
     expect_choice("activation", activation, ACTIVATIONS)
     up, gates = linears(x, up_proj, gate_proj)
+    if overflows(down_proj):
+        return linear(gate(up, gates, activation), down_proj)
     rounded, _ = gated_split(up, gates, activation, down_proj.dtype)
     return backend().matmul(rounded, down_proj)
 

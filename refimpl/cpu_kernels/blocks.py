@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from refimpl.cpu_kernels.vectors import LANES, Address, Vector, constant, look_up
-from refimpl.ops.formats.weight_tables import IQ3_S_GRID, IQ3_XXS_GRID, IQ4_LEVELS
+from refimpl.cpu_kernels.vectors import LANES, Address, Vector, constant, half_from_bits, look_up
+from refimpl.ops.formats import weight_tables as tables
 from refimpl.ops.formats.weights import WEIGHT_FORMATS
 
 FLOAT_BYTES = {"f32": 4, "f16": 2, "bf16": 2}  # these count as formats too, with blocks of 16
 EVEN_PARITY = np.array([seven | seven.bit_count() % 2 << 7 for seven in range(128)], np.uint8)
+POWERS_OF_TWO = np.ldexp(np.float32(1), np.arange(-128, 128, dtype=np.int32))
 
 
 class Run(NamedTuple):
@@ -46,6 +47,15 @@ class Block:
 
     def scales(self, name: str, bits: int, stripe: int, count: int, first: int = 0, skip: int = 0) -> Vector:
         return _unpack(self.fields[name] + skip, bits, stripe, first + np.arange(count), np.int32)
+
+    def of_each_eight(self, name: str, bits: int) -> Vector:
+        """For each 8 weights of the run, their number in a field that has one of so many bits for each 8."""
+        return self.scales(name, bits, 1, self.count // 8, self.first // 8)
+
+    @property
+    def eights(self) -> np.ndarray:
+        """Which of the block's groups of 8 weights the run has."""
+        return np.arange(self.first, self.first + self.count, 8) // 8
 
     def either(self, flags: Vector, if_set: int, if_clear: int) -> Vector:
         return flags.choose(*(constant([value] * self.count, self.dtype) for value in (if_set, if_clear)))
@@ -126,39 +136,94 @@ def q6_k(block: Block) -> Run:
 # Codebooks.
 
 
-def _levels(block: Block) -> Vector:
+def _levels(block: Block, levels: np.ndarray) -> Vector:
     places = _unpack(block.fields["qs"], 4, 16, block.first + np.arange(block.count), np.uint8)
-    return look_up(IQ4_LEVELS, places).astype(block.dtype)
+    return look_up(levels, places).astype(block.dtype)
 
 
-def _signed_points(block: Block, grid: np.ndarray, high_bits: Vector | int, negative: Vector) -> Vector:
-    """A point of the grid is four magnitudes, which are fetched as one word."""
-    points = block.scales("qs", 8, 1, block.count // 4, block.first // 4) | high_bits
-    magnitudes = look_up(grid.view(np.int32).ravel(), points).view(np.int8).astype(block.dtype)
+def _points(block: Block, grid: np.ndarray, points: Vector) -> Vector:
+    """A point of the grid is four or eight bytes, which are fetched as one integer."""
+    return look_up(grid.view(f"i{grid.shape[1]}").ravel(), points).view(np.int8).astype(block.dtype)
+
+
+def _signed_points(block: Block, grid: np.ndarray, points: Vector, negative: Vector) -> Vector:
+    magnitudes = _points(block, grid, points)
     return negative.choose(magnitudes * -1, magnitudes)
 
 
+def _even_signs(sevens: Vector) -> Vector:
+    return look_up(EVEN_PARITY, sevens & 127).view(bool)
+
+
+def _odd_eighths(scales: Vector) -> Vector:
+    return floats(scales).times_plus(0.25, 0.125)
+
+
 def iq4_nl(block: Block) -> Run:
-    return Run(_levels(block), block.half("d"))
+    return Run(_levels(block, tables.IQ4_LEVELS), block.half("d"))
 
 
 def iq4_xs(block: Block) -> Run:
     scales = block.scales("scales_l", 4, 1, 8) | block.scales("scales_h", 2, 1, 8) << 4
-    return Run(_levels(block), floats(scales - 32) * block.half("d"))
+    return Run(_levels(block, tables.IQ4_LEVELS), floats(scales - 32) * block.half("d"))
+
+
+def mxfp4(block: Block) -> Run:
+    return Run(_levels(block, tables.MXFP4_LEVELS), look_up(POWERS_OF_TWO, block.scales("e", 8, 1, 1)))
 
 
 def iq3_xxs(block: Block) -> Run:
-    words = block.fields["scales_and_signs"].load(np.int32, 8)
-    eights = (block.first + np.arange(0, block.count, 8)) // 8
-    negative = look_up(EVEN_PARITY, words[eights // 4] >> eights % 4 * 7 & 127).view(bool)
-    steps = floats(words >> 28).times_plus(0.5, 0.25) * block.half("d")
-    return Run(_signed_points(block, IQ3_XXS_GRID, 0, negative), steps)
+    words, eights = block.fields["scales_and_signs"].load(np.int32, 8), block.eights
+    points = block.scales("qs", 8, 1, block.count // 4, block.first // 4)
+    codes = _signed_points(block, tables.IQ3_XXS_GRID, points, _even_signs(words[eights // 4] >> eights % 4 * 7))
+    return Run(codes, floats(words >> 28).times_plus(0.5, 0.25) * block.half("d"))
 
 
 def iq3_s(block: Block) -> Run:
-    high_bits = block.scales("qh", 1, 1, block.count // 4, block.first // 4) << 8
+    fours = block.count // 4, block.first // 4
+    points = block.scales("qs", 8, 1, *fours) | block.scales("qh", 1, 1, *fours) << 8
     steps = floats(block.scales("scales", 4, 1, 8) * 2 + 1) * block.half("d")
-    return Run(_signed_points(block, IQ3_S_GRID, high_bits, block.flags("signs")), steps)
+    return Run(_signed_points(block, tables.IQ3_S_GRID, points, block.flags("signs")), steps)
+
+
+def iq2_xxs(block: Block) -> Run:
+    words, eights = block.fields["qs"].load(np.int32, 16), block.eights
+    points, signs = words[eights // 4 * 2] >> eights % 4 * 8 & 255, words[eights // 4 * 2 + 1] >> eights % 4 * 7
+    codes = _signed_points(block, tables.IQ2_XXS_GRID, points, _even_signs(signs))
+    return Run(codes, _odd_eighths(words[1::2] >> 28) * block.half("d"))
+
+
+def iq2_xs(block: Block) -> Run:
+    both = (block.fields["qs"] + block.first // 4).load(np.uint16, block.count // 8).astype(np.int32)
+    codes = _signed_points(block, tables.IQ2_XS_GRID, both & 511, _even_signs(both >> 9))
+    return Run(codes, _odd_eighths(block.scales("scales", 4, 1, 16)) * block.half("d"))
+
+
+def iq2_s(block: Block) -> Run:
+    points = block.of_each_eight("qs", 8) | block.of_each_eight("qh", 2) << 8
+    codes = _signed_points(block, tables.IQ2_S_GRID, points, block.flags("signs"))
+    return Run(codes, _odd_eighths(block.scales("scales", 4, 1, 16)) * block.half("d"))
+
+
+def _shifted_points(block: Block, high: Vector, down: Vector) -> Vector:
+    """The move is folded into the look-up, whose table has each point moved up, and then each moved down."""
+    moved = np.concatenate([8 * tables.IQ1_GRID + 1, 8 * tables.IQ1_GRID - 1])
+    return _points(block, moved, block.of_each_eight("qs", 8) | (high & 7) << 8 | down << 11)
+
+
+def iq1_s(block: Block) -> Run:
+    shared, eights = block.fields["qh"].load(np.uint16, 8).astype(np.int32), block.eights
+    codes = _shifted_points(block, shared[eights // 4] >> eights % 4 * 3, shared[eights // 4] >> 15)
+    return Run(codes, _odd_eighths(shared >> 12 & 7) * block.half("d"))
+
+
+def iq1_m(block: Block) -> Run:
+    nibbles, words = block.of_each_eight("qh", 4), block.fields["scales"].load(np.uint16, 4).astype(np.int32)
+    quarters, groups = words >> 12 << np.arange(0, 16, 4), np.arange(16)
+    d = half_from_bits(quarters[0] | quarters[1] | quarters[2] | quarters[3])
+    return Run(
+        _shifted_points(block, nibbles, nibbles >> 3), _odd_eighths(words[groups // 4] >> groups % 4 * 3 & 7) * d
+    )
 
 
 UNPACKERS: dict[str, Callable[[Block], Run]] = {name: globals()[name] for name in WEIGHT_FORMATS}

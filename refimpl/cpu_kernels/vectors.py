@@ -13,6 +13,7 @@ from functools import partialmethod
 from typing import Any
 
 import numpy as np
+import xxhash
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils, codegen, config
@@ -173,11 +174,8 @@ class Address:
         return Vector(builder().load(pointer, align=1), dtype)
 
     def load_half(self) -> Vector:
-        """One float16, as float32. Looking it up takes two loads, and leaves the busy vector units alone."""
-        module = builder().module
-        table = module.globals.get("kvflash_halves") or ir.GlobalVariable(module, BYTE, "kvflash_halves")
-        bits = builder().zext(builder().extract_element(self.load(np.uint16, 1).value, INT32(0)), INT64)
-        return (Address(table) + Index(bits) * 4).load(np.float32, 1)
+        """One float16, as float32."""
+        return half_from_bits(self.load(np.uint16, 1))
 
     def load_halves(self) -> Vector:
         """16 float16, as float32."""
@@ -214,16 +212,33 @@ class Array:
         return address
 
 
+def half_from_bits(bits: Vector) -> Vector:
+    """One float16, as float32. Looking it up takes a load, and leaves the busy vector units alone."""
+    module = builder().module
+    table = module.globals.get("kvflash_halves") or ir.GlobalVariable(module, BYTE, "kvflash_halves")
+    place = builder().zext(builder().extract_element(bits.value, INT32(0)), INT64)
+    return (Address(table) + Index(place) * 4).load(np.float32, 1)
+
+
+def _stored(table: np.ndarray) -> Address:
+    """A constant in the kernel's memory. It is named after its bytes, so that all its look-ups share one copy."""
+    name, content = f"table_{xxhash.xxh64_hexdigest(table.tobytes())}", bytearray(table.tobytes())
+    if name not in builder().module.globals:
+        cgutils.global_constant(builder(), name, cgutils.make_bytearray(content)).align = VECTOR
+    return Address(builder().module.globals[name])
+
+
 def look_up(table: np.ndarray, places: Vector) -> Vector:
     """table[places]. A table of up to 16 entries is one vector, and the look-up becomes a shuffle."""
-    entries, found = constant(table, table.dtype).value, constant([0] * len(places), table.dtype).value
+    found = constant([0] * len(places), table.dtype).value
     if len(table) > LANES:
-        as_array = ir.Constant(ir.ArrayType(entries.type.element, len(table)), table.tolist())
-        stored = cgutils.global_constant(builder(), builder().module.get_unique_name("table"), as_array)
+        stored = builder().bitcast(_stored(table).pointer, found.type.element.as_pointer())
+    else:
+        entries = constant(table, table.dtype).value
     for lane in map(INT32, range(len(places))):
         place = builder().extract_element(places.value, lane)
         if len(table) > LANES:
-            entry = builder().load(builder().gep(stored, [INT32(0), place]))
+            entry = builder().load(builder().gep(stored, [place]))
         else:
             entry = builder().extract_element(entries, place)
         found = builder().insert_element(found, entry, lane)

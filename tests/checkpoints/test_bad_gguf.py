@@ -54,7 +54,7 @@ def test_a_bad_key(name, key, value, words, tmp_path):
         ("gemma3", "blk.3.ffn_up.weight", floats(np.ones((48, 80))), "has shape [48, 80], and its keys imply [80, 48]"),
         ("gemma3", "blk.3.ffn_up.scale", floats([1]), "has a tensor blk.3.ffn_up.scale"),
         ("gemma3", "blk.3.attn_qkv.weight", floats(np.ones((256, 48))), "has a tensor blk.3.attn_qkv.weight"),
-        ("gemma3", "blk.3.ffn_up.weight", (39, (80, 48), b""), "has the type MXFP4"),
+        ("gemma3", "blk.3.ffn_up.weight", (40, (80, 48), b""), "has the type NVFP4"),
         ("gemma3", "blk.3.ffn_up.weight", (77, (80, 48), b""), "has the type 77"),
         ("gemma3", "blk.3.ffn_up.weight", ("q8_0", (80, 48), b""), "claims the shape [80, 48] in Q8_0"),
         ("gemma3", "rope_freqs.weight", floats(np.zeros(16)), "16 positive numbers"),

@@ -146,7 +146,7 @@ add("gated_mlp", "mixed", gated_mlp, SPLIT, SLOW, dtypes=MIXED, tokens=1, width=
 add("gated_mlp", "f32", gated_mlp, FLOAT32, SLOW, dtypes=[np.float32], tokens=2, width=8, inner=5)
 add("linears", "few-tokens", linears, SPLIT, SLOW, dtypes=[bfloat16], tokens=9, outputs=[35, 2], inputs=1024)
 add("linears", "three-stacks", linears, SPLIT, CARD_ONLY, dtypes=[np.float16], tokens=24, outputs=[5119], inputs=6144)
-add("gated_mlp", "few-tokens", gated_mlp, SPLIT, SLOW, dtypes=[np.float16], tokens=2, width=1024, inner=19)
+add("gated_mlp", "few-tokens", gated_mlp, SPLIT, SLOW, dtypes=[bfloat16], tokens=2, width=1024, inner=19)
 for tokens, tolerance in [(1, FLOAT32), (16, SPLIT), (23, SPLIT), (300, SPLIT)]:
     real = {"dtypes": [bfloat16], "tokens": tokens}
     add("linears", f"real-{tokens}", linears, tolerance, LARGE, outputs=[2049, 999, 48, 48], inputs=5120, **real)

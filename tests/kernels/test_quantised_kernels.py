@@ -16,13 +16,15 @@ from refimpl.ops.experts import Stacks
 from refimpl.ops.formats.weights import WEIGHT_FORMATS, random_matrix
 from refimpl.support.errors import KVFlashError
 
+CODEBOOK_KIB = {"iq3_xxs": 1, "iq3_s": 2, "iq2_xxs": 2, "iq2_xs": 4, "iq2_s": 8, "iq1_s": 16, "iq1_m": 16}
+
 
 def packing_keeps_the_size(run):
     from cuda_kernels.ops.quantised.packing import pack
 
     for name in WEIGHT_FORMATS:
         stack = random_matrix(name, (2, 3, 256), 1, seed=0)
-        assert pack(stack).nbytes - stack.nbytes == {"iq3_xxs": 1024, "iq3_s": 2048}.get(name, 0)  # their codebooks
+        assert pack(stack).nbytes - stack.nbytes == 1024 * CODEBOOK_KIB.get(name, 0)
 
 
 def a_view_is_packed_in_parts(run):
@@ -53,6 +55,13 @@ def a_nan_is_not_rounded_away(run):
     x[0, 7] = np.nan
     assert np.isnan(run("linear", x[:1], weight)).all()
     assert np.isnan(run("linear", x, weight)).tolist() == [[True, True], [False, False]]
+
+
+def every_power_of_two_of_mxfp4_is_exact(run):
+    """Random matrices have only two."""
+    table = random_matrix("mxfp4", (1, 32 * 8), 1, seed=0)
+    table.blocks[0, ::17] = [0, 1, 2, 3, 127, 128, 200, 252]
+    assert_close(run("embed", table, ints(0)), table.dequantise(), 0)
 
 
 def a_bad_index_gives_nan(run):
@@ -94,7 +103,13 @@ def random_weights_have_the_spread_asked_for(run):
     assert abs(rows.std() - 0.5) < 0.05 and abs(np.corrcoef(rows)[0, 1:]).max() < 0.3
 
 
-QUICK = [packing_keeps_the_size, a_view_is_packed_in_parts, a_bad_index_gives_nan, mistakes_are_refused]
+QUICK = [
+    packing_keeps_the_size,
+    a_view_is_packed_in_parts,
+    every_power_of_two_of_mxfp4_is_exact,
+    a_bad_index_gives_nan,
+    mistakes_are_refused,
+]
 SLOW = [
     a_tall_matrix_is_multiplied_in_slabs,
     activations_of_any_size_keep_their_precision,

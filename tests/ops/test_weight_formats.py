@@ -22,7 +22,7 @@ def test_any_bytes_give_the_bits_that_gguf_gives(name):
     assert (stored.ggml_type, stored.block_weights, stored.block_bytes) == (kind, *gguf.GGML_QUANT_SIZES[kind])
     blocks = np.random.default_rng(0).integers(0, 256, (3, 50, stored.row_bytes(512)), np.uint8)
     matrix = QuantisedMatrix(name, blocks, (3, 50, 512))
-    with np.errstate(invalid="ignore"):  # some of these scales are infinite
+    with np.errstate(invalid="ignore", over="ignore"):  # some of these scales are infinite
         ours, theirs = matrix.dequantise(), by_gguf(matrix)
     numbers = ~np.isnan(theirs)
     assert ours.dtype == np.float32 and numbers.mean() > 0.9 and np.isnan(ours[~numbers]).all()

@@ -11,9 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuda_kernels.dialect import DeviceFunction, device_function, float32
-from cuda_kernels.primitives import address, float_from_unsigned, load_words, permute_bytes, unpack_halves
-from refimpl.ops.formats.weight_tables import IQ3_S_GRID, IQ3_XXS_GRID, IQ4_LEVELS
+from cuda_kernels.dialect import DeviceFunction, device_function, float32, uint32
+from cuda_kernels.primitives import (
+    address,
+    float_from_bits,
+    float_from_unsigned,
+    load_words,
+    permute_bytes,
+    unpack_halves,
+)
+from refimpl.ops.formats import weight_tables as tables
 from refimpl.ops.types import Array
 
 PIECE = 32  # weights
@@ -28,6 +35,7 @@ class Plane(NamedTuple):
     bits: int = 8  # narrower numbers are reordered, so that one shift and one mask of a word give four neighbours
     stripe: int = 4  # how the file orders them: see `unpack` in the definition
     shared: bool = False  # the 8 pieces of a block each read all of it; otherwise they take an eighth
+    new_stripe: int = 4  # how the GPU orders them; with 1, neighbours share a byte
 
 
 class GpuFormat(NamedTuple):
@@ -59,7 +67,7 @@ def _signed_bytes(planes: tuple, words: Array, four: int) -> int:
 
 
 _nibbles = _bits(4)
-_LEVELS = tuple((IQ4_LEVELS.view(np.uint8) ^ 128).view(np.uint32))
+_LEVELS = tuple((tables.IQ4_LEVELS.view(np.uint8) ^ 128).view(np.uint32))
 
 
 @device_function
@@ -70,6 +78,19 @@ def _levels(planes: tuple, words: Array, four: int) -> int:
     lower = permute_bytes(_LEVELS[0], _LEVELS[1], choice & 0x7777)
     upper = permute_bytes(_LEVELS[2], _LEVELS[3], choice & 0x7777)
     return permute_bytes(lower, upper, 0x3210 | (choice & 0x8888) >> 1)
+
+
+_MXFP4_LEVELS = tuple((tables.MXFP4_LEVELS + 12).view(np.uint32))
+
+
+@device_function
+def _mxfp4_codes(planes: tuple, words: Array, four: int) -> int:
+    """The same in half the instructions. The nibbles are stored in the order that `permute_bytes` reads them in, and
+    it answers a nibble whose sign bit is set with 0. So one look-up finds the positives, and another the negatives.
+    """
+    word, shift = words[four // 2], 16 * (four % 2)
+    positive = permute_bytes(_MXFP4_LEVELS[0], _MXFP4_LEVELS[1], word >> shift)
+    return positive | permute_bytes(_MXFP4_LEVELS[2], _MXFP4_LEVELS[3], (word ^ 0x88888888) >> shift)
 
 
 _load_word = load_words(1)
@@ -89,15 +110,63 @@ def _byte(words: Array, index: int) -> int:
 
 
 @device_function
-def _iq3_xxs_codes(planes: tuple, words: Array, four: int) -> int:
-    seven = words[2] >> 7 * (four // 2) & 127
+def _even_signs(bits: int, four: int) -> int:
+    """The low 7 `bits` and their parity are the signs of 8 weights. This four's come lowest."""
+    seven = bits & 127
     parity = 0x6996 >> ((seven ^ seven >> 4) & 15) & 1  # that constant lists the parities of 0 to 15
-    return _signed_point(planes[-1], _byte(words, four), (seven | parity << 7) >> 4 * (four % 2))
+    return (seven | parity << 7) >> 4 * (four % 2)
+
+
+@device_function
+def _iq3_xxs_codes(planes: tuple, words: Array, four: int) -> int:
+    return _signed_point(planes[-1], _byte(words, four), _even_signs(words[2] >> 7 * (four // 2), four))
 
 
 @device_function
 def _iq3_s_codes(planes: tuple, words: Array, four: int) -> int:
     return _signed_point(planes[-1], _byte(words, four) | (words[3] >> four & 1) << 8, words[2] >> 4 * four)
+
+
+# A point of the IQ2 and IQ1 grids has eight numbers. It is read as two points of four.
+
+
+@device_function
+def _iq2_xxs_codes(planes: tuple, words: Array, four: int) -> int:
+    signs = _even_signs(words[1] >> 7 * (four // 2), four)
+    return _signed_point(planes[-1], 2 * _byte(words, four // 2) + four % 2, signs)
+
+
+@device_function
+def _iq2_xs_codes(planes: tuple, words: Array, four: int) -> int:
+    both = words[four // 4] >> 16 * (four // 2 % 2)
+    return _signed_point(planes[-1], 2 * (both & 511) + four % 2, _even_signs(both >> 9, four))
+
+
+@device_function
+def _iq2_s_codes(planes: tuple, words: Array, four: int) -> int:
+    point = _byte(words, four // 2) | (words[2] >> 2 * (four // 2) & 3) << 8
+    return _signed_point(planes[-1], 2 * point + four % 2, words[1] >> 4 * four)
+
+
+_IQ1_GRID = 8 * tables.IQ1_GRID + 10  # in eighths, moved up by one, and then by the zero of 9
+
+
+@device_function
+def _shifted_point(grid: Array, words: Array, four: int, high: int, down: int) -> int:
+    point = _byte(words, four // 2) | (high & 7) << 8
+    (moved_up,) = _load_word(address(grid) + 4 * (2 * point + four % 2))
+    return moved_up - (down & 1) * (2 * EACH_BYTE)
+
+
+@device_function
+def _iq1_s_codes(planes: tuple, words: Array, four: int) -> int:
+    return _shifted_point(planes[-1], words, four, words[1] >> 3 * (four // 2), words[1] >> 15)
+
+
+@device_function
+def _iq1_m_codes(planes: tuple, words: Array, four: int) -> int:
+    nibble = words[1] >> 4 * (four // 2)
+    return _shifted_point(planes[-1], words, four, nibble, nibble >> 3)
 
 
 # Scales.
@@ -182,6 +251,51 @@ def _iq3_s_scales(words: Array, place: int) -> Scales:
     return scale, scale, NO_OFFSET, NO_OFFSET
 
 
+@device_function
+def _mxfp4_scales(words: Array, place: int) -> Scales:
+    """2 ** (e - 128), written straight into a float's bits. The two smallest are subnormal."""
+    e = words[4]
+    scale = float_from_bits(uint32((e - 1) << 23) if e > 1 else uint32((e + 1) << 21))
+    return scale, scale, NO_OFFSET, NO_OFFSET
+
+
+@device_function
+def _odd_eighths(d: int, first: int, second: int) -> Scales:
+    """From the bits of `d`, and each half's own scale."""
+    eighth = unpack_halves(d)[0] * float32(0.125)
+    return (
+        eighth * float_from_unsigned(2 * first + 1),
+        eighth * float_from_unsigned(2 * second + 1),
+        NO_OFFSET,
+        NO_OFFSET,
+    )
+
+
+@device_function
+def _iq2_xxs_scales(words: Array, place: int) -> Scales:
+    return _odd_eighths(words[2], words[1] >> 28, words[1] >> 28)
+
+
+def _nibble_scales(word: int) -> DeviceFunction:
+    @device_function
+    def scales(words: Array, place: int) -> Scales:
+        return _odd_eighths(words[word + 1], words[word] & 15, words[word] >> 4)
+
+    return scales
+
+
+@device_function
+def _iq1_s_scales(words: Array, place: int) -> Scales:
+    return _odd_eighths(words[2], words[1] >> 12 & 7, words[1] >> 12 & 7)
+
+
+@device_function
+def _iq1_m_scales(words: Array, place: int) -> Scales:
+    d = words[2] >> 12 & 0xF | words[2] >> 24 & 0xF0 | words[3] >> 4 & 0xF00 | words[3] >> 16 & 0xF000
+    own = (words[3] if place & 4 else words[2]) >> 8 * (place & 2) + 6 * (place & 1)
+    return _odd_eighths(d, own & 7, own >> 3 & 7)
+
+
 _QS, _FIFTH_BITS, _D = Plane("qs", 4, 16), Plane("qh", 1, 1), Plane("d", shared=True)
 _K_QS, _K_HEADER = Plane("qs", 4, 32), Plane("d dmin scales", shared=True)
 
@@ -203,13 +317,29 @@ GPU_FORMATS = {
     "iq4_nl": GpuFormat((_QS, Plane("d")), _levels, _one_scale(word=4), zero=128),
     "iq4_xs": GpuFormat((_QS, Plane("d scales_h scales_l", shared=True)), _levels, _iq4_xs_scales, zero=128),
     "iq3_xxs": GpuFormat(
-        (Plane("qs"), Plane("scales_and_signs"), _D), _iq3_xxs_codes, _iq3_xxs_scales, zero=64, grid=IQ3_XXS_GRID
+        (Plane("qs"), Plane("scales_and_signs"), _D), _iq3_xxs_codes, _iq3_xxs_scales, zero=64, grid=tables.IQ3_XXS_GRID
     ),
     "iq3_s": GpuFormat(
         (Plane("qs"), Plane("signs"), Plane("qh"), Plane("scales", shared=True), _D),
         _iq3_s_codes,
         _iq3_s_scales,
         zero=64,
-        grid=IQ3_S_GRID,
+        grid=tables.IQ3_S_GRID,
     ),
+    "iq2_xxs": GpuFormat((Plane("qs"), _D), _iq2_xxs_codes, _iq2_xxs_scales, zero=64, grid=tables.IQ2_XXS_GRID),
+    "iq2_xs": GpuFormat(
+        (Plane("qs"), Plane("scales"), _D), _iq2_xs_codes, _nibble_scales(word=2), zero=64, grid=tables.IQ2_XS_GRID
+    ),
+    "iq2_s": GpuFormat(
+        (Plane("qs"), Plane("signs"), Plane("qh"), Plane("scales"), _D),
+        _iq2_s_codes,
+        _nibble_scales(word=3),
+        zero=64,
+        grid=tables.IQ2_S_GRID,
+    ),
+    "iq1_s": GpuFormat((Plane("qs"), Plane("qh"), _D), _iq1_s_codes, _iq1_s_scales, zero=9, grid=_IQ1_GRID),
+    "iq1_m": GpuFormat(
+        (Plane("qs"), Plane("qh"), Plane("scales", shared=True)), _iq1_m_codes, _iq1_m_scales, zero=9, grid=_IQ1_GRID
+    ),
+    "mxfp4": GpuFormat((Plane("qs", 4, 16, new_stripe=1), Plane("e")), _mxfp4_codes, _mxfp4_scales, zero=12),
 }

@@ -71,12 +71,12 @@ def pack(matrix: QuantisedMatrix) -> PackedMatrix:
 
 
 def _in_words(packed: Array, plane: Plane) -> Array:
-    """uint8 [N, bytes], from the file's stripes to stripes of one word."""
+    """uint8 [N, bytes], from the file's stripes to the GPU's."""
     if plane.bits == 8:
         return packed
     shifts = backend().arrays.arange(0, 8, plane.bits, dtype=np.uint8)[:, None]
     numbers = packed.reshape(-1, 1, plane.stripe) >> shifts & np.uint8(2**plane.bits - 1)
-    shifted = numbers.reshape(-1, len(shifts), 4) << shifts
+    shifted = numbers.reshape(-1, len(shifts), plane.new_stripe) << shifts
     return reduce(operator.or_, shifted.swapaxes(0, 1)).reshape(packed.shape)
 
 

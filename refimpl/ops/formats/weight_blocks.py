@@ -2,7 +2,8 @@
 
 A row is cut into *weight blocks* of 32 or 256, which have nothing to do with the pool's blocks. Each weight is a small
 integer *code* times a scale, in some formats plus an offset. The K-quants (256) quantise the scales too: each group of
-16 or 32 has an integer scale, times the weight block's float16 `d`. In the IQ formats, a code indexes a codebook.
+16 or 32 has an integer scale, times the weight block's float16 `d`. In the IQ formats and MXFP4, a code indexes a
+codebook.
 
 Fields have ggml's names. Each decoder takes weight blocks [N] and returns float32 weights [N, groups, group].
 """
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from refimpl.ops.formats.weight_tables import IQ3_S_GRID, IQ3_XXS_GRID, IQ4_LEVELS
+from refimpl.ops.formats import weight_tables as tables
 
 Decode = Callable[[np.ndarray], np.ndarray]
 HALF = "<f2"
@@ -159,27 +160,92 @@ def q6_k(block: np.ndarray) -> np.ndarray:
 
 @_format(20, 32, d=HALF, qs=16)
 def iq4_nl(block: np.ndarray) -> np.ndarray:
-    return _scaled(IQ4_LEVELS[unpack(block["qs"], 4, 16)], block["d"])
+    return _scaled(tables.IQ4_LEVELS[unpack(block["qs"], 4, 16)], block["d"])
 
 
 @_format(23, 256, d=HALF, scales_h=2, scales_l=4, qs=128)
 def iq4_xs(block: np.ndarray) -> np.ndarray:
     scales = unpack(block["scales_l"], 4, 1) | unpack(block["scales_h"], 2, 1) << 4
-    return _scaled(IQ4_LEVELS[unpack(block["qs"], 4, 16)], block["d"], scales - 32)
+    return _scaled(tables.IQ4_LEVELS[unpack(block["qs"], 4, 16)], block["d"], scales - 32)
+
+
+@_format(39, 32, e=1, qs=16)
+def mxfp4(block: np.ndarray) -> np.ndarray:
+    """4-bit floats that share a power of two, 2 ** (e - 127). The levels are doubled, so it is halved."""
+    return _scaled(tables.MXFP4_LEVELS[unpack(block["qs"], 4, 16)], np.ldexp(np.float32(1), block["e"] - np.int32(128)))
+
+
+def _fields(words: np.ndarray, bits: int) -> np.ndarray:
+    """The lowest four numbers of `bits` bits in each word: [N, words] -> [N, 4 * words]."""
+    numbers = words[:, :, None] >> np.arange(0, 4 * bits, bits, dtype=words.dtype) & (1 << bits) - 1
+    return numbers.reshape(len(words), 4 * words.shape[1])
+
+
+def _even_signs(sevens: np.ndarray) -> np.ndarray:
+    """7 sign bits for each 8 weights [N, 32] -> 1 or -1 [N, 256]. The eighth makes the number of negatives even."""
+    seven = unpack(sevens.astype(np.uint8), 1, 1).reshape(-1, 32, 8)[:, :, :7]
+    return 1 - 2 * np.dstack([seven, np.bitwise_xor.reduce(seven, axis=2)]).reshape(-1, 256)
+
+
+def _odd_eighths(scales: np.ndarray) -> np.ndarray:
+    return (2 * scales + 1).astype(np.float32) / 8
 
 
 @_format(18, 256, d=HALF, qs=64, scales_and_signs=32)
 def iq3_xxs(block: np.ndarray) -> np.ndarray:
-    """Each 32 weights share a word: 7 sign bits for each 8 weights (the eighth is their parity), then a 4-bit scale."""
-    bits = unpack(block["scales_and_signs"], 1, 1).reshape(-1, 8, 32)
-    seven = bits[:, :, :28].reshape(-1, 32, 7)
-    negative = np.dstack([seven, np.bitwise_xor.reduce(seven, axis=2)]).reshape(-1, 256)
-    codes = IQ3_XXS_GRID[block["qs"]].reshape(-1, 256) * (1 - 2 * negative)
-    return _scaled(codes, block["d"], (block["scales_and_signs"][:, 3::4] >> 4) / np.float32(2) + np.float32(0.25))
+    """Each 32 weights share a word: 7 sign bits for each 8 weights, then a 4-bit scale."""
+    words = block["scales_and_signs"].view("<u4")
+    codes = tables.IQ3_XXS_GRID[block["qs"]].reshape(-1, 256) * _even_signs(_fields(words, 7))
+    return _scaled(codes, block["d"], 2 * _odd_eighths(words >> 28))
 
 
 @_format(21, 256, d=HALF, qs=64, qh=8, signs=32, scales=4)
 def iq3_s(block: np.ndarray) -> np.ndarray:
     points = block["qs"] | unpack(block["qh"], 1, 1).astype(np.int16) << 8
-    codes = IQ3_S_GRID[points].reshape(-1, 256) * (1 - 2 * unpack(block["signs"], 1, 1))
+    codes = tables.IQ3_S_GRID[points].reshape(-1, 256) * (1 - 2 * unpack(block["signs"], 1, 1))
     return _scaled(codes, block["d"], 2 * unpack(block["scales"], 4, 1) + 1)
+
+
+@_format(16, 256, d=HALF, qs=64)
+def iq2_xxs(block: np.ndarray) -> np.ndarray:
+    """A point is now eight magnitudes. Each 32 weights have a word of four points, and then a word like IQ3_XXS's."""
+    points, words = block["qs"].view("<u4")[:, 0::2], block["qs"].view("<u4")[:, 1::2]
+    codes = tables.IQ2_XXS_GRID[_fields(points, 8)].reshape(-1, 256) * _even_signs(_fields(words, 7))
+    return _scaled(codes, block["d"], _odd_eighths(words >> 28))
+
+
+@_format(17, 256, d=HALF, qs=64, scales=8)
+def iq2_xs(block: np.ndarray) -> np.ndarray:
+    """Each 8 weights have 9 bits for their point, and then 7 sign bits."""
+    both = block["qs"].view("<u2")
+    codes = tables.IQ2_XS_GRID[both & 511].reshape(-1, 256) * _even_signs(both >> 9)
+    return _scaled(codes, block["d"], _odd_eighths(unpack(block["scales"], 4, 1)))
+
+
+@_format(22, 256, d=HALF, qs=32, signs=32, qh=8, scales=8)
+def iq2_s(block: np.ndarray) -> np.ndarray:
+    points = block["qs"] | unpack(block["qh"], 2, 1).astype(np.int16) << 8
+    codes = tables.IQ2_S_GRID[points].reshape(-1, 256) * (1 - 2 * unpack(block["signs"], 1, 1))
+    return _scaled(codes, block["d"], _odd_eighths(unpack(block["scales"], 4, 1)))
+
+
+def _shifted_points(low: np.ndarray, high: np.ndarray, down: np.ndarray) -> np.ndarray:
+    """An IQ1 point is eight of -1, 0 and 1, all moved up or `down` by 1/8. Each [N, 32] -> eighths [N, 256]."""
+    points = tables.IQ1_GRID[low | high.astype(np.int16) << 8]
+    return (8 * points + 1 - 2 * down.astype(np.int8)[:, :, None]).reshape(-1, 256)
+
+
+@_format(19, 256, d=HALF, qs=32, qh=16)
+def iq1_s(block: np.ndarray) -> np.ndarray:
+    """Each 32 weights share 16 bits: the top 3 bits of each of four points, a 3-bit scale, and which way they move."""
+    shared = block["qh"].view("<u2")
+    codes = _shifted_points(block["qs"], _fields(shared, 3), np.repeat(shared >> 15, 4, axis=1))
+    return _scaled(codes, block["d"], _odd_eighths(shared >> 12 & 7))
+
+
+@_format(29, 256, qs=32, qh=16, scales=8)
+def iq1_m(block: np.ndarray) -> np.ndarray:
+    """`scales` is four 16-bit words. Each has four 3-bit scales, and then a quarter of the bits of `d`."""
+    nibbles, scales = unpack(block["qh"], 4, 1), block["scales"].view("<u2")
+    d = np.bitwise_or.reduce(scales >> 12 << np.uint16([0, 4, 8, 12]), axis=1, keepdims=True).view(np.float16)
+    return _scaled(_shifted_points(block["qs"], nibbles & 7, nibbles >> 3), d, _odd_eighths(_fields(scales, 3)))

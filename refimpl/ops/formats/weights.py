@@ -1,9 +1,10 @@
 """Weights that stay quantised in memory. `weight_blocks.py` defines the formats."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -84,17 +85,24 @@ def random_matrix(format: str, shape: tuple[int, ...], deviation: float, seed: i
     """A quantised matrix of random codes, with a mean of 0 and a standard deviation of about `deviation`."""
     stored, size = weight_format(format), stored_shape(format, shape)
     scales = {field: deviation * value for field, value in _unit_scales(format).items()}
-    blocks = _random_blocks(stored, math.prod(shape) // stored.block_weights, scales, seed)
-    signs = np.random.default_rng([seed, 1]).choice(np.array([-1, 1], np.float16), (len(blocks), 1))
-    for field in scales:  # random signs make any remaining mean cancel between weight blocks
-        blocks[field] *= signs
+    count = math.prod(shape) // stored.block_weights
+    signs = np.random.default_rng([seed, 1]).choice([-1.0, 1.0], (count, 1))  # so that any remaining mean cancels
+    blocks = _random_blocks(stored, count, {field: value * signs for field, value in scales.items()}, seed)
     return QuantisedMatrix(format, blocks.view(np.uint8).reshape(size), tuple(shape))
 
 
-def _random_blocks(stored: WeightFormat, count: int, scales: dict[str, float], seed: int) -> np.ndarray:
-    blocks = np.random.default_rng(seed).integers(0, 256, count * stored.block_bytes, np.uint8).view(stored.layout)
+def _random_blocks(stored: WeightFormat, count: int, scales: Mapping[str, Any], seed: int) -> np.ndarray:
+    rng = np.random.default_rng(seed)
+    blocks = rng.integers(0, 256, count * stored.block_bytes, np.uint8).view(stored.layout)
     for field, value in scales.items():
-        blocks[field] = value
+        if stored.name == "mxfp4":  # a power of two: the one below or above, so that the mean square is right
+            power = np.floor(np.log2(np.maximum(np.abs(value), 2.0**-128)))
+            blocks["e"] = 128 + power + (3 * rng.random((count, 1)) < np.square(value) / 4**power - 1)
+        elif stored.name == "iq1_m":
+            quarters = np.asarray(value, np.float16).view(np.uint16) >> np.uint16([0, 4, 8, 12])
+            blocks["scales"] = (blocks["scales"].view("<u2") & 0xFFF | quarters << 12).view(np.uint8)
+        else:
+            blocks[field] = value
     return blocks
 
 
