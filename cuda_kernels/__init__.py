@@ -11,7 +11,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from cuda_kernels.backends.toolchain import compiler_build, linker_release, mismatch
+from cuda_kernels.backends.toolchain import compiler_build, driver_release, linker_release, mismatch
 from refimpl.support.errors import KVFlashError
 
 if TYPE_CHECKING:
@@ -65,8 +65,7 @@ def _unusable_card() -> str | None:
     import cupy
 
     try:  # the releases come first, as CUDA will not describe a card through too old a driver
-        driver = divmod(cupy.cuda.runtime.driverGetVersion() // 10, 100)  # 12080 is 12.8
-        if obstacle := mismatch(driver, compiler_build()[:2], linker_release()):
+        if obstacle := mismatch(driver_release(), compiler_build()[:2], linker_release()):
             return obstacle
         capability = divmod(int(cupy.cuda.Device().compute_capability), 10)
     except cupy.cuda.runtime.CUDARuntimeError as error:

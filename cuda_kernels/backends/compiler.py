@@ -19,7 +19,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from cuda_kernels.backends.toolchain import compiler_build, linker_release
+from cuda_kernels.backends.toolchain import Release, compiler_build, linker_release
 from cuda_kernels.backends.turing import for_turing
 from cuda_kernels.dialect import Kernel, cuda
 from refimpl.ops import formats
@@ -28,6 +28,7 @@ from refimpl.support.memory import no_garbage_collection
 
 PACKAGE, FORMATS = Path(__file__).parents[1], Path(formats.__file__).parent
 EARLY_START = (9, 0)  # the first compute capability that has it
+EARLY_START_DRIVER = (12, 3)  # the first release whose graphs can record it
 # For later cards NVVM unrolls fewer loops, and so moves arrays out of registers. They run this card's PTX too.
 NEWEST_TARGET = (9, 0)
 HOPPER_ALONE = ".target sm_90a"
@@ -95,6 +96,11 @@ def compile_ptx(variant: Variant) -> str:
     if "wgmma" in ptx:  # only sm_90 itself has it, and it reads shared memory in whole runs of 1,024 bytes
         ptx = re.sub(r"(\.extern \.shared \.align) \d+", r"\1 1024", ptx.replace(".target sm_90", HOPPER_ALONE))
     return _starting_early(ptx) if variant.capability >= EARLY_START else ptx
+
+
+def may_start_early(capability: tuple[int, int], driver: Release) -> bool:
+    """If not, a kernel is launched in the usual way, and its two instructions for starting early do nothing."""
+    return capability >= EARLY_START and driver >= EARLY_START_DRIVER
 
 
 def _starting_early(ptx: str) -> str:

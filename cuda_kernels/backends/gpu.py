@@ -14,8 +14,9 @@ import numpy as np
 from cuda.bindings import driver
 
 from cuda_kernels.backends.blas import Blas
-from cuda_kernels.backends.compiler import EARLY_START, Variant, kind_of, machine_code
+from cuda_kernels.backends.compiler import Variant, kind_of, machine_code, may_start_early
 from cuda_kernels.backends.rehearsal import understudy
+from cuda_kernels.backends.toolchain import driver_release
 from cuda_kernels.cards import Card, acting_as
 from cuda_kernels.dialect import Kernel
 from refimpl.ops.types import Array
@@ -78,7 +79,7 @@ class Gpu:
         self._real = Card(divmod(int(card.compute_capability), 10), card.attributes["MaxSharedMemoryPerBlockOptin"])
         self.capability, self.shared_bytes = acting_as(self._real)
         self.multiprocessors: int = card.attributes["MultiProcessorCount"]
-        self.starts_early = self.capability >= EARLY_START
+        self.starts_early = may_start_early(self.capability, driver_release())
         _checked(driver.cuInit(0))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(card.id))))
 

@@ -34,6 +34,12 @@ def compiler_build() -> tuple[int, ...]:
     return tuple(map(int, build))
 
 
+def driver_release() -> Release:
+    import cupy
+
+    return divmod(cupy.cuda.runtime.driverGetVersion() // 10, 100)  # 12080 is 12.8
+
+
 def linker_release() -> Release:
     from cuda.bindings import nvjitlink
 
