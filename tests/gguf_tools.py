@@ -1,12 +1,17 @@
 """The golden GGUF files, the two published ones, and a writer for spoiled copies. None needs the gguf package."""
 
+import math
 import os
 import struct
+import tracemalloc
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
+from refimpl import KVFlashError
 from refimpl.checkpoints.gguf.files import Files
 from refimpl.checkpoints.gguf.header import SCALARS, Strings
 from refimpl.checkpoints.stored_types import GGML_TYPES
@@ -85,3 +90,52 @@ def _value(value):
     array = np.asarray(value)
     kind = next(kind for kind, code in SCALARS.items() if np.dtype(code) == array.dtype)
     return (struct.pack("<IIQ", 9, kind, len(array)) if array.ndim else struct.pack("<I", kind)) + array.tobytes()
+
+
+ODD_VALUES = [
+    None,
+    "text",
+    "",
+    -1,
+    0,
+    1,
+    3,
+    0.5,
+    float("nan"),
+    2**31 - 1,
+    2**62,
+    True,
+    [0, 1],
+    [0.5],
+    ["a"],
+    np.zeros(0),
+]
+
+
+@st.composite
+def damaged(draw, keys, tensors):
+    """With up to three faults: a key with an odd value, or a tensor that is gone, renamed or reshaped."""
+    keys, tensors = dict(keys), dict(tensors)
+    for _ in range(draw(st.integers(1, 3))):
+        if draw(st.integers(0, 3)):
+            keys[draw(st.sampled_from(sorted(keys)))] = draw(st.sampled_from(ODD_VALUES))
+            continue
+        name, other = (draw(st.sampled_from(sorted(tensors))) for _ in range(2))
+        kind, shape, content = stored = tensors.pop(name)
+        flat, swapped = (kind, (math.prod(shape),), content), (kind, shape[::-1], content)
+        tensors |= draw(st.sampled_from([{}, {other: stored}, {f"{name}.0": stored}, {name: flat}, {name: swapped}]))
+    return {key: value for key, value in keys.items() if value is not None}, tensors
+
+
+@contextmanager
+def runs_or_is_refused_in_a_line():
+    """And takes little memory, either way."""
+    tracemalloc.start()
+    try:
+        yield
+    except KVFlashError as refusal:
+        assert "\n" not in str(refusal) and len(str(refusal)) < 1000
+    finally:
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert peak < 64 << 20

@@ -42,6 +42,10 @@ class Tensors(Listing):
         """For a model whose settings tie its output head to its embedding. False if the files hold two that differ."""
         return True
 
+    def refuse_unread(self) -> None:
+        """As `refuse_left_overs`, for files that must hold nothing besides the model, such as a vision tower."""
+        self.refuse_left_overs()
+
     def matrix_shape(self, name: str) -> tuple[int, int]:
         """For the rare model whose settings cannot be trusted with a size."""
         raise NotImplementedError

@@ -51,6 +51,13 @@ def generation_settings(values: dict[str, Any]) -> dict[str, Any]:
     return settings | ({"stop_strings": stops} if stops else {})
 
 
+def suppressed(ids: Any, origin: str) -> dict[str, list[int]]:
+    """The setting for the tokens that a model must never write. This is no mere advice, so a bad one is refused."""
+    if ids is not None and not (isinstance(ids, list) and all(type(id_) is int and id_ >= 0 for id_ in ids)):
+        raise KVFlashError(f"suppress_tokens in {origin} must be a list of token ids, not {ids!r:.60}")
+    return {"suppress_tokens": ids} if ids else {}
+
+
 class Config:
     """A model's settings as config.json spells them, or a part of them. A key that is null counts as absent."""
 

@@ -18,6 +18,10 @@ ADAPTER, MERGE_IT = "adapter_config.json", "to use an adapter, first merge it in
 SMALL_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES, ADAPTER, INDEX]
 
 
+class NoConfig(KVFlashError):
+    """A repository on the Hub has no config.json. It may hold GGUF files."""
+
+
 def locate(source: str | os.PathLike[str], config_only: bool = False) -> Path:
     """The folder with the checkpoint's settings and tokenizer. Its weights come with `fetch_weights`."""
     folder = user_path(source)
@@ -93,7 +97,8 @@ def _download(repo: str, names: list[str], revision: str | None = None) -> Path:
         except EntryNotFoundError as error:
             if optional:
                 continue
-            raise KVFlashError(f"{repo} has no {name}; for a GGUF file, give {repo}:QUANT, and {MERGE_IT}") from error
+            kind = NoConfig if name == "config.json" else KVFlashError
+            raise kind(f"{repo} has no {name}; for a GGUF file, give {repo}:QUANT, and {MERGE_IT}") from error
         except HfHubHTTPError as error:
             raise KVFlashError(
                 f"there is no folder {repo}, and huggingface.co answered {error.response.status_code} for that id; "

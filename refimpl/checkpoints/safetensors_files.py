@@ -48,7 +48,7 @@ class SafetensorsFiles(Tensors):
         for name in shard_names(folder):
             self._open(folder / name)
         used = (each for each in MULTIMODAL_PREFIXES if any(name.startswith(each["model."]) for name in self._entries))
-        self._prefixes = next(used, {})
+        self._prefixes, self._unread = next(used, {}), set(self._entries)
 
     def __contains__(self, name: str) -> bool:
         return self._stored_name(name) in self._entries
@@ -62,6 +62,10 @@ class SafetensorsFiles(Tensors):
             return True
         embedding, head = (np.array_split(self.tensor(name, shape), 256) for name in (EMBEDDING, HEAD))
         return all(map(_same_values, embedding, head))
+
+    def refuse_unread(self) -> None:
+        if self._unread:
+            raise KVFlashError(f"{self.folder} has a tensor {min(self._unread)}; kvflash cannot run this variant")
 
     def matrix_types(self) -> set[str]:
         """Of all the tensors with two axes or more, as safetensors spells them."""
@@ -78,6 +82,7 @@ class SafetensorsFiles(Tensors):
         if name not in self._entries:
             raise KVFlashError(f"the checkpoint in {self.folder} has no tensor {name} (expected shape {list(shape)})")
         _, entry = self._entries[name]
+        self._unread.discard(name)
         if entry["dtype"].lower() not in FLOATS:
             raise KVFlashError(
                 f"tensor {name} is {entry['dtype']}, so this checkpoint is quantised; use a BF16, F16 or F32 one"

@@ -6,7 +6,7 @@ The logits stay on their device: NumPy hands each call below to the library that
 import copy
 import math
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from numbers import Real
 
 import numpy as np
@@ -75,19 +75,23 @@ class Sampler:
 
 
 class Penalties:
-    """What makes repeating a token less likely, during one request.
+    """What makes some tokens less likely, during one request.
 
     `repetition` divides the logit of every token in the text, as transformers does. `presence` and `frequency` are
     subtracted from tokens that this request has written: the first once, the second per use, as in OpenAI's API.
+    The `suppressed` tokens are never written at all.
     """
 
-    def __init__(self, repetition: float = 1.0, presence: float = 0.0, frequency: float = 0.0) -> None:
+    def __init__(
+        self, repetition: float = 1.0, presence: float = 0.0, frequency: float = 0.0, suppressed: Iterable[int] = ()
+    ) -> None:
         if not isinstance(repetition, Real) or not 1e-3 <= repetition <= 1e3:
             raise KVFlashError(f"repetition_penalty must be a number from 0.001 to 1000, not {repetition!r}")
         if not all(isinstance(value, Real) and -2 <= value <= 2 for value in (presence, frequency)):
             raise KVFlashError(f"presence and frequency penalties go from -2 to 2, not {presence!r} and {frequency!r}")
         self._weights: tuple[float, ...] = float(repetition), float(presence), float(frequency)
         self._counted: int | None = None  # the tokens of the text that `_seen` and `_written` cover
+        self._suppressed = tuple(suppressed)
 
     def fork(self) -> "Penalties":
         """A copy, for a draft to count its guesses in."""
@@ -95,6 +99,9 @@ class Penalties:
 
     def apply(self, logits: Array, tokens: list[int]) -> Array:
         """[V] -> [V]. Only the tokens that are new since the last call are counted."""
+        if self._suppressed:
+            logits = logits.copy()
+            logits[[token for token in self._suppressed if token < len(logits)]] = -math.inf
         if self._weights == (1, 0, 0):
             return logits
         if self._counted is None or self._counted > len(tokens):  # the request starts, or the text was rewound

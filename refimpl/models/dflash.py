@@ -21,6 +21,10 @@ from refimpl.ops.types import Array, BlockTable, Rows
 from refimpl.support.errors import FilePath, KVFlashError, whole_number
 
 log = logging.getLogger("kvflash")
+OWN_SETTINGS = {
+    "block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "context_kv_layer_norm", "is_causal",
+    "input_embedding_scale", "output_multiplier", "final_logit_softcapping",
+}  # fmt: skip
 
 
 class Layer:
@@ -30,6 +34,9 @@ class Layer:
         self.attention = qwen3.Attention(config, weights.under("self_attn"), layer=0)
         self.mlp_norm = RMSNorm(weights.under("post_attention_layernorm"), config.width, config.eps)
         self.mlp = GatedMLP(weights.under("mlp"), config.width, config.count("intermediate_size"))
+        self.norms_context, self.gate = config.flag("context_kv_layer_norm"), None
+        if "gates" in config:  # Laguna's: a gate for each head, or for each of its dimensions
+            self.gate = Linear(weights.under("self_attn.g_proj"), config.width, config.count("gates"))
         widened = self.attention.k_proj.weight.dtype == np.float32
         self.kv = "f32" if widened else self.device.defaults.kv  # a GPU's tensor cores need f16
 
@@ -41,7 +48,8 @@ class Layer:
         """The DFlash block h [T, E], the projected features [S, E], the positions of both [S + T] -> [T, E]."""
         attention, seen = self.attention, len(context)
         rows = self.device.zeros((len(positions), h.shape[1]), np.float32)
-        rows[:seen], rows[seen:] = context, self.attention_norm(h)  # the context was normed once, for all layers
+        rows[:seen] = self.attention_norm(context) if self.norms_context else context  # else once, for all layers
+        rows[seen:] = self.attention_norm(h)
         size = attention.heads.size
         q = attention.q_norm(attention.q_proj(rows[seen:]).reshape(len(h), -1, size))
         k = attention.k_norm(attention.k_proj(rows).reshape(len(rows), -1, size))
@@ -52,6 +60,8 @@ class Layer:
         keys, values = self._as_rows(k), self._as_rows(v)
         masked_as = positions[seen:] + self.foresight
         mixed = self.ops.attend(q, keys, values, table, masked_as, attention.heads.scale, self.window)
+        if self.gate:
+            mixed = self.ops.gate(mixed, self.gate(rows[seen:]).reshape(*mixed.shape[:2], -1), "softplus")
         h = h + attention.o_proj(mixed.reshape(len(h), -1))
         return h + self.mlp(self.mlp_norm(h))
 
@@ -72,6 +82,8 @@ class DFlashDraft:
         self.output_scale, self.cap = config.number("output_multiplier", 1.0), config.cap("final_logit_softcapping")
         config.only("hidden_act", "silu")
 
+        normed = range(len(self.target_layers) if weights.has("aux_hidden_norms.0.weight") else 0)  # Laguna's
+        self.feature_norms = [RMSNorm(weights.under(f"aux_hidden_norms.{n}"), config.width, config.eps) for n in normed]
         self.fc = Linear(weights.under("fc"), len(self.target_layers) * config.width, config.width)
         self.context_norm = RMSNorm(weights.under("hidden_norm"), config.width, config.eps)
         kinds = config.per_layer("layer_types", [FULL] * config.layers, FULL, SLIDING)
@@ -88,6 +100,9 @@ class DFlashDraft:
         """
         ids = np.array([root] + [self.mask_id] * (self.block_size - 1), np.int32)
         positions = self.device.upload(np.arange(position - len(features), position + len(ids), dtype=np.int32))
+        if self.feature_norms:
+            parts = np.split(features, len(self.feature_norms), axis=1)
+            features = np.concatenate([norm(part) for norm, part in zip(self.feature_norms, parts, strict=True)], 1)
         context = self.context_norm(self.fc(features))
         h = self.target.embed(self.device.upload(ids)) * self.input_scale
         for layer in self.layers:
@@ -101,33 +116,47 @@ class DFlashDraft:
 
 
 def is_dflash(source: FilePath) -> bool:
-    """Whether this is a DFlash draft model. Its model_type is always qwen3, so only `architectures` tells."""
-    return "DFlash" in str(open_checkpoint(source, config_only=True).config.get("architectures"))
+    """Whether this is a DFlash draft model, or a relative that `load_dflash` will refuse by name.
+
+    Its model_type is always qwen3, so only `architectures` tells.
+    """
+    architectures = str(open_checkpoint(source, config_only=True).config.get("architectures"))
+    return any(kind in architectures for kind in ("DFlash", "DSpark", "Domino", "Eagle"))
 
 
-def load_dflash(source: FilePath, target: Model) -> DFlashDraft:
+def load_dflash(source: FilePath, target: Model, window: int = 0) -> DFlashDraft:
+    """A `window` above 0 replaces the draft's own, and makes every layer but the last a sliding one."""
     checkpoint = open_checkpoint(source)
     checkpoint.config.only("architectures", ["DFlashDraftModel"])
     tensors = checkpoint.tensors()
     widen = target.holding.widen_floats or target.lm_head.dtype == np.float32
     weights = FromCheckpoint(tensors, target.device, Holding(widen_floats=widen))
+    config = reconcile(checkpoint.config, tensors, target)
+    if window:
+        last = config.per_layer("layer_types", [FULL] * config.layers)[-1]
+        config |= {"sliding_window": window, "layer_types": [SLIDING] * (config.layers - 1) + [last]}
     try:
-        draft = DFlashDraft(reconcile(checkpoint.config, tensors, target), Weights(weights, target.device), target)
+        draft = DFlashDraft(config, Weights(weights, target.device), target)
     except MemoryError as error:
         raise KVFlashError(f"the draft {source} does not fit on the {target.device.description}") from error
-    tensors.refuse_left_overs()
+    tensors.refuse_unread()
     weights.close()
     return draft
 
 
 def reconcile(config: Config, tensors: Tensors, target: Model) -> Config:
     """The draft model's config, flattened and corrected by its tensors. Raises if it does not fit the target."""
-    config |= config.section("dflash_config").values
+    own = config.section("dflash_config").values
+    if unknown := own.keys() - OWN_SETTINGS:
+        raise KVFlashError(f"the draft's dflash_config has {min(unknown)!r}, which plain DFlash does not have")
+    config |= own
     width, inputs = tensors.matrix_shape("fc.weight")
     vocab_size = config.count("vocab_size", target.vocab_size)
-    for name, own, wanted in (("width", width, target.width), ("vocabulary", vocab_size, target.vocab_size)):
-        if own != wanted:
-            raise KVFlashError(f"the draft's {name} is {own:,} and the target's is {wanted:,}; it is for another model")
+    for name, size, wanted in (("width", width, target.width), ("vocabulary", vocab_size, target.vocab_size)):
+        if size != wanted:
+            raise KVFlashError(
+                f"the draft's {name} is {size:,} and the target's is {wanted:,}; it is for another model"
+            )
     if inputs % width:
         raise KVFlashError(
             f"the draft's fc.weight reads {inputs:,} values, which is no multiple of its width {width:,}"
@@ -145,7 +174,17 @@ def reconcile(config: Config, tensors: Tensors, target: Model) -> Config:
     key_rows, _ = tensors.matrix_shape("layers.0.self_attn.k_proj.weight")
     head_size = config.count("head_dim", key_rows // config.count("num_key_value_heads"))
     layer_ids = _target_layers(config, inputs // width, depth=len(target.layout))
-    return config | measured | {"head_dim": head_size, "target_layer_ids": layer_ids}
+    config |= measured | {"head_dim": head_size, "target_layer_ids": layer_ids}
+    return config | _lagunas_additions(config, tensors)
+
+
+def _lagunas_additions(config: Config, tensors: Tensors) -> dict[str, int | None]:
+    """Laguna's draft gates attention, and norms each layer's features. Either means that it norms its context too."""
+    gate, heads = "layers.0.self_attn.g_proj.weight", config.count("num_attention_heads")
+    if gate not in tensors:
+        return {"context_kv_layer_norm": "aux_hidden_norms.0.weight" in tensors or None}
+    per_head = tensors.matrix_shape(gate)[0] == heads
+    return {"context_kv_layer_norm": True, "gates": heads if per_head else heads * config.count("head_dim")}
 
 
 def default_target_layers(count: int, depth: int) -> list[int]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from refimpl.checkpoints.config import FULL, Config
+from refimpl.checkpoints.yarn_gain import usual_gain
 from refimpl.support.errors import KVFlashError
 
 
@@ -39,7 +40,7 @@ def read_rope(config: Config, head_size: int, layer_type: str | None = None, par
             frequencies = _llama3(frequencies, rope)
         case "yarn":
             frequencies = _yarn(frequencies, rope, theta)
-            gain = rope.number("attention_factor", 0.1 * math.log(max(rope.number("factor"), 1)) + 1)
+            gain = rope.number("attention_factor", usual_gain(rope.number("factor")))
         case "proportional":  # Gemma 4: pairs span the whole head, but the low frequencies are zeroed
             frequencies = frequencies / rope.number("factor", 1.0)
             frequencies[int(fraction * head_size) // 2 :] = 0

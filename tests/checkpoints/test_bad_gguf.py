@@ -41,6 +41,19 @@ def refusal(source):
         ("llama_quant", "tokenizer.ggml.pre", None, "names no pre-tokenizer"),
         ("llama_quant", "tokenizer.ggml.merges", ["no such"], "merges"),
         ("laguna", "laguna.expert_gating_func", 1, "expert_gating_func"),
+        # Keys that we do not understand.
+        ("qwen3", "qwen3.attention.scale", 0.5, "attention.scale = 0.5"),
+        ("qwen3", "qwen3.attention.sliding_window", 8, "attention.sliding_window = 8"),
+        ("qwen3", "qwen3.final_logit_softcapping", 30.0, "final_logit_softcapping = 30.0"),
+        ("qwen3", "qwen3.rope.scaling.attn_factor", 1.5, "rope.scaling.attn_factor = 1.5"),
+        ("qwen3", "qwen3.something.new", ["a"], "something.new"),
+        ("qwen3", "tokenizer.ggml.normalizer.lowercase", True, "normalizer.lowercase"),
+        ("qwen35moe_quant", "qwen35moe.expert_weights_scale", 2.5, "expert_weights_scale = 2.5"),
+        ("gemma4", "gemma4.attention.value_length_swa", 8, "value_length_swa"),
+        # Keys for which llama.cpp has no default, or one that the family does not have.
+        ("gemma4", "gemma4.attention.sliding_window", None, "has no attention.sliding_window"),
+        ("gemma4", "gemma4.attention.sliding_window_pattern", None, "has no attention.sliding_window_pattern"),
+        ("laguna", "laguna.expert_weights_norm", None, "has no expert_weights_norm"),
     ],
 )
 def test_a_bad_key(name, key, value, words, tmp_path):
@@ -67,6 +80,11 @@ def test_a_bad_key(name, key, value, words, tmp_path):
 )
 def test_a_bad_tensor(name, tensor, value, words, tmp_path):
     assert words in refusal(spoiled(name, tmp_path, tensors={tensor: value}))
+
+
+def test_keys_that_change_nothing_are_let_through(tmp_path):
+    keys = {"qwen3.pooling_type": 3, "qwen3.expert_count": 0, "qwen3.rope.scaling.attn_factor": 1.0, "uploader.id": "a"}
+    assert load_model(spoiled("qwen3", tmp_path, keys)).fingerprint == load_model(golden("qwen3")).fingerprint
 
 
 @pytest.mark.parametrize("keep", [0, 0.001, 0.5, 0.999])

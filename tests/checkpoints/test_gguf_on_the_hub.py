@@ -8,12 +8,13 @@ import sys
 import threading
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
 from gguf_tools import golden
 
-from refimpl.checkpoints.gguf.on_the_hub import choose
+from refimpl.checkpoints.gguf.on_the_hub import choose, find
 
 COMMIT = "ab" * 20
 NAMES = [
@@ -30,11 +31,43 @@ NAMES = [
         ("Q3_K_M", ["M-UD-Q3_K_M.gguf"]),
         ("M-IQ4_XS.gguf", ["M-IQ4_XS.gguf"]),
         ("Q8_0", ["Q8_0/M-Q8_0-00001-of-00002.gguf", "Q8_0/M-Q8_0-00002-of-00002.gguf"]),
-        *((quant, []) for quant in ("F16", "Q4_K", "Q4_XS", "Q2_K")),
+        *((quant, []) for quant in ("Q4_K", "Q2_K")),
     ],
 )
 def test_which_file_a_tag_means(quant, chosen):
     assert choose(NAMES, quant) == chosen
+
+
+@pytest.mark.parametrize(
+    ("quant", "wanted", "others"),
+    [
+        ("F16", "M-F16.gguf", ["M-BF16.gguf"]),
+        ("F16", "M-BF16.gguf", ["mmproj-F16.gguf"]),
+        ("Q8_0", "M-Instruct-2507-Q8_0.gguf", ["MTP/M-MTP-Q8_0.gguf", "mtp-Q8_0.gguf", "dflash-Q8_0.gguf"]),
+        ("Q6_K", "M-MTP-Q6_K.gguf", ["M-MTP-Q8_0.gguf", "dflash-Q6_K.gguf"]),
+        ("Q4_K_M", "M-Imatrix-Q4_K_M.gguf", ["imatrix-Q4_K_M.gguf"]),
+        ("IQ4_XS", "imatrix/M-IQ4_XS.gguf", []),
+        ("Q4_K_M", "M7BQ4_K_M.gguf", []),
+        ("Q4_K_M", "dflash-draft-3.6-q4_k_m.gguf", ["dflash-draft-3.6-q8_0.gguf"]),
+        ("", "M-Q4_K_M.gguf", ["M-Q2_K.gguf", "M-Q8_0.gguf"]),
+        ("", "M-Q8_0.gguf", ["M-Q2_K.gguf"]),
+        ("", "M-Q2_K.gguf", ["M-Q6_K.gguf", "A-mmproj.gguf"]),
+    ],
+)
+def test_what_llama_cpp_finds_is_found(quant, wanted, others):
+    assert choose([*others, wanted], quant) == choose([wanted, *others], quant) == [wanted]
+
+
+def test_a_loose_match_in_the_cache_does_not_hide_a_better_one_on_the_hub(tmp_path, monkeypatch):
+    (snapshot := tmp_path / "models--owner--repo" / "snapshots" / COMMIT).mkdir(parents=True)
+    (snapshot / "M-BF16.gguf").touch()
+    files = [SimpleNamespace(rfilename=name, size=1) for name in ("M-BF16.gguf", "M-F16.gguf", "M-Q8_0.gguf")]
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(
+        "huggingface_hub.HfApi.model_info", lambda *_, **__: SimpleNamespace(siblings=files, sha=COMMIT)
+    )
+    found = [find(f"owner/repo:{quant}")[0].name for quant in ("BF16", "F16", "")]
+    assert found == ["M-BF16.gguf", "M-F16.gguf", "M-Q8_0.gguf"]
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -43,6 +76,8 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = unquote(urlsplit(self.path).path), self.server.files
         if name := re.fullmatch(r"/owner/repo/resolve/\w+/(.*)", path):
+            if name[1] not in files:
+                return self.send(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
             return self.send_file(files[name[1]].read_bytes())
         entries = [{"rfilename": name, "size": file.stat().st_size} for name, file in files.items()]
         if re.fullmatch(r"/api/models/owner/repo(/revision/\w+)?", path):
@@ -95,10 +130,11 @@ def hub(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_plan_fetches_only_the_header(hub, kvflash):
-    run = hub.kvflash("plan", "owner/repo:q4_k_m", "--json")
+@pytest.mark.parametrize("source", ["owner/repo:q4_k_m", "owner/repo"])
+def test_a_plan_fetches_only_the_header(hub, kvflash, source):
+    run = hub.kvflash("plan", source, "--json")
     local = json.loads(kvflash("plan", golden("qwen35moe_quant"), "--json", "--device", "cpu")[1])
-    assert json.loads(run.stdout or "0") == local | {"model": "owner/repo:q4_k_m"}, run.stderr
+    assert json.loads(run.stdout or "0") == local | {"model": source}, run.stderr
     assert 0 < hub.sent <= 1 << 16
 
 

@@ -30,7 +30,7 @@ def options(monkeypatch, tmp_path):
     [
         ("--max-ctx 32768 --kvflash auto", "--max-ctx 32768 --pool auto --no-exact"),
         ("--cache-type-k q8_0 --cache-type-v q8_0 --chunk 512", "--kv q8_0 --batch 8"),
-        ("--draft d --ddtree --draft-swa 99", "--speculate d --tree 22 --context-cap 99"),
+        ("--draft d --ddtree --draft-swa 0", "--speculate d --tree 22"),
         ("--ddtree-budget 9 --ddtree", "--tree 9"),
         ("--prefill-compression always --prefill-keep-ratio 0.2", "--compress 0.2"),
         ("--prefill-keep-ratio 0.2", ""),
@@ -53,8 +53,27 @@ def test_a_variable_counts_and_a_flag_beats_it(options, command):
 
 
 @pytest.mark.parametrize(
+    ("setting", "old_prefix", "value", "other"),
+    [
+        ("KVFLASH", "DFLASH", "1024", "512"),
+        ("KVFLASH_MAX_POOL", "DFLASH", "1024", "512"),
+        ("KVFLASH_POLICY", "DFLASH", "qk", "lru"),
+        ("KVFLASH_TAU", "DFLASH", "9", "8"),
+        ("KVFLASH_DRAFTER", "DFLASH", "d", "e"),
+        *((f"KV_{part}", "DFLASH27B", "q8_0", "f16") for part in "KV"),
+        *((f"KV_{kind}", "DFLASH27B", "1", "0") for kind in ("F16", "Q4", "TQ3")),
+    ],
+)
+def test_a_variable_has_two_names_and_the_new_one_wins(options, setting, old_prefix, value, other):
+    new, old = f"LUCE_{setting}", f"{old_prefix}_{setting}"
+    assert options("serve m", **{new: value, old: other}) == options("serve m", **{old: value}) != options("serve m")
+
+
+@pytest.mark.parametrize(
     ("flags", "variables", "words"),
     [
+        ("", {"LUCE_DRAFT_SWA": "wide", "DFLASH27B_DRAFT_SWA": "9"}, "in the variable LUCE_DRAFT_SWA"),
+        ("", {"DFLASH27B_DRAFT_SWA": "-1"}, "in the variable DFLASH27B_DRAFT_SWA"),
         ("", {"DFLASH_KVFLASH": "lots"}, "in the variable DFLASH_KVFLASH"),
         ("", {"DFLASH27B_KV_V": "q5_1"}, "DFLASH27B_KV_V asks for q5_1"),
         ("--cache-type-k q8_0 --cache-type-v q4_0", {}, "share one format"),

@@ -499,7 +499,8 @@ def add_quantised(op, name, make, tier, tokens, unrounded=False, **settings):
 
 for kind, stored in WEIGHT_FORMATS.items():
     block, large = stored.block_weights, LARGE if kind == "q4_k" else CARD_ONLY
-    add("embed", kind, quantised_table, SAME_BYTES, kind=kind, rows=3, width=2 * block)
+    rare = kind.startswith(("iq1", "iq2"))  # these take no instruction that IQ3 does not, so one card compiles them
+    add("embed", kind, quantised_table, SAME_BYTES, quick_if(not rare), kind=kind, rows=3, width=2 * block)
     add("embed", f"{kind}-real", quantised_table, SAME_BYTES, CARD_ONLY, kind=kind, rows=7001, width=5120)
     add_quantised("linear", kind, quantised, quick_if(kind == "q6_k"), 1, kinds=[kind], outputs=[8], inputs=block)
     for tokens, unrounded in [(1, False), (1, True), (19, False), (19, True), (100, False)]:

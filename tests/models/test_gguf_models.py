@@ -1,7 +1,9 @@
 """GGUF files against what transformers computed from their sources, and published ones against llama.cpp."""
 
 import json
+import shutil
 
+import gguf
 import numpy as np
 import pytest
 from checkpoint_tools import FIXTURES, TOLERANCE, copy_of, failure_of, needs_published, published_copy
@@ -9,10 +11,11 @@ from gguf_tools import GOLDEN, PUBLISHED, QUANTISED, contents, expected, floats,
 from safetensors.numpy import load_file
 from scripts import assert_close
 
-from refimpl import Context, KVFlashError, PrefixCache, load_model, load_proposer
-from refimpl.models.dflash import load_dflash
+from refimpl import Context, KVFlashError, PrefixCache, load_model
+from refimpl.checkpoints.config import FULL, SLIDING
 from refimpl.models.load import survey_model
-from refimpl.ops.formats.weights import WEIGHT_FORMATS
+from refimpl.models.rotary import read_rope
+from refimpl.ops.formats.weights import WEIGHT_FORMATS, random_matrix
 
 
 def logits_of(model, ids, one_by_one=0):
@@ -46,9 +49,59 @@ def test_the_other_way_to_hold_the_weights(name, widen):
     assert np.abs(logits_of(model, ids) - theirs).max() <= TOLERANCE
 
 
-def test_the_committed_files_hold_every_type():
+ADDED_TYPES = {  # those that no committed file holds -> a tensor to store in each
+    "iq2_xxs": "blk.0.ffn_up_exps.weight",
+    "iq2_xs": "blk.0.ffn_gate_exps.weight",
+    "iq2_s": "blk.1.attn_q.weight",
+    "iq1_s": "blk.1.attn_k.weight",
+    "iq1_m": "blk.0.ssm_out.weight",
+    "mxfp4": "blk.0.ffn_down_exps.weight",
+}
+
+
+def test_the_files_of_these_tests_hold_every_type():
     types = {kind for name in QUANTISED for kind, _, _ in contents(golden(name))[1].values()}
-    assert types >= WEIGHT_FORMATS.keys()
+    assert types | ADDED_TYPES.keys() >= WEIGHT_FORMATS.keys()
+
+
+@pytest.mark.parametrize("widen", [True, pytest.param(None, marks=pytest.mark.slow)])
+def test_the_added_types_give_the_logits_of_what_gguf_expands_them_to(widen, tmp_path, device):
+    stored, expanded, tensors = {}, {}, contents(golden("qwen35moe_quant"))[1]
+    for seed, (kind, name) in enumerate(ADDED_TYPES.items()):
+        shape = tensors[name][1]
+        blocks = random_matrix(kind, shape, shape[-1] ** -0.5, seed).blocks
+        stored[name] = kind, shape, blocks.tobytes()
+        expanded[name] = floats(gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind.upper()]))
+    ids = list(range(20, 36))
+    theirs = logits_of(load_model(spoiled("qwen35moe_quant", tmp_path, tensors=expanded), widen=True), ids)
+    (tmp_path / "stored").mkdir()
+    path = spoiled("qwen35moe_quant", tmp_path / "stored", tensors=stored)
+    ours = logits_of(load_model(path, device, widen=widen, round_activations=False), ids, one_by_one=2)
+    assert np.abs(ours - theirs).max() <= TOLERANCE
+
+
+@pytest.mark.parametrize(("written", "meant"), [(None, 1.4158883), (1.0, 1.4158883), (1.4158883,) * 2, (1.2, 1.2)])
+def test_lagunas_yarn_gain_is_the_same_in_both_containers(written, meant, tmp_path, caplog):
+    """The usual gain for a factor of 64 is 1 + 0.1 ln 64."""
+    folder = shutil.copytree(FIXTURES / "laguna", tmp_path / "folder")
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_parameters"][FULL] |= {"factor": 64.0, "attention_factor": written}
+    (folder / "config.json").write_text(json.dumps(config))
+    for source in (folder, spoiled("laguna", tmp_path, {"laguna.rope.scaling.yarn_attn_factor": written})):
+        assert read_rope(load_model(source).config, 32, FULL, partial=True).gain == pytest.approx(meant)
+    assert caplog.text.count("attention_factor 1.0") == (written == 1)
+
+
+def test_any_other_family_means_a_yarn_gain_of_1(tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "yarn_attn_factor": 1.0}
+    path = spoiled("qwen3", tmp_path, {f"qwen3.rope.scaling.{key}": value for key, value in yarn.items()})
+    assert read_rope(load_model(path).config, 32).gain == 1
+
+
+def test_lagunas_sliding_layers_lack_rope_keys_as_in_llama_cpp(tmp_path):
+    absent = dict.fromkeys(["laguna.rope.freq_base_swa", "laguna.rope.dimension_count_swa"])
+    rope = read_rope(load_model(spoiled("laguna", tmp_path, absent)).config, 32, SLIDING, partial=True)
+    assert rope.frequencies == pytest.approx(500_000 ** -(np.arange(8) / 8))  # the full layers' base and 16 dimensions
 
 
 @pytest.mark.parametrize("name", GOLDEN)
@@ -184,27 +237,6 @@ def test_qwen3_moe(tmp_path):
     config = json.loads((folder / "config.json").read_text())
     path = converted(tmp_path / "model.gguf", "qwen3moe", config, tensors, top_level, keys)
     assert failure_of(load_model(path), "qwen3_moe") is None
-
-
-def test_a_dflash_draft(tmp_path):
-    folder = FIXTURES.parent / "dflash"
-    config, target = json.loads((folder / "draft/config.json").read_text()), load_model(folder / "target")
-    original = load_dflash(folder / "draft", target)
-    keys = {
-        "dflash.block_size": original.block_size,
-        "dflash.mask_token_id": original.mask_id,
-        "dflash.target_layer_ids": original.target_layers,
-        "attention.sliding_window": config["sliding_window"],
-        "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config["layer_types"]],
-    }
-    top_level = {"fc": "dflash.fc", "hidden_norm": "dflash.hidden_norm", "norm": "output_norm"}
-    tensors = load_file(folder / "draft/model.safetensors")
-    path = converted(tmp_path / "draft.gguf", "qwen35-dflash-draft", config, tensors, top_level, keys)
-    features = np.random.default_rng(0).standard_normal((40, len(original.target_layers) * target.width), np.float32)
-    assert np.array_equal(load_dflash(path, target).forward(features, 3, 40), original.forward(features, 3, 40))
-    assert type(load_proposer(path, target)) is type(load_proposer(folder / "draft", target))
-    with pytest.raises(KVFlashError, match="is a DFlash draft"):
-        load_model(path)
 
 
 # Random weights.

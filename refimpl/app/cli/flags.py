@@ -35,12 +35,12 @@ def add_pool_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_argument(parser)
     add = parser.add_argument_group("the pool").add_argument
     add("--pool", type=pool_request, help="slots, full, or auto: the full cache if it fits (default: auto)")
-    original_pool = from_environment("DFLASH_KVFLASH", pool_request)
+    original_pool = from_environment("KVFLASH", pool_request)
     add("--kvflash", **original_pool, metavar="POOL", help="the original's: this pool, and a policy that evicts")
-    max_pool = from_environment("DFLASH_KVFLASH_MAX_POOL", positive)
+    max_pool = from_environment("KVFLASH_MAX_POOL", positive)
     add("--max-pool", **max_pool, help=f"the most that auto takes (default: no limit; {MAX_AUTO_POOL} under a policy)")
     policy_help = "trade answers for speed: lru, qk, drafter, scan or file.py:Class (default: none, so exact)"
-    add("--policy", "--kvflash-policy", **from_environment("DFLASH_KVFLASH_POLICY", str), help=policy_help)
+    add("--policy", "--kvflash-policy", **from_environment("KVFLASH_POLICY", str), help=policy_help)
     drafter_help = "a small model, or auto to look beside MODEL; makes drafter the default policy"
     add("--drafter", "--prefill-drafter", metavar="MODEL", help=drafter_help)
     exact_help = "give the full cache's answer, by streaming absent chunks (default: unless a policy is named)"
@@ -48,7 +48,7 @@ def add_pool_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv", choices=FORMATS, help="the KV format (default: f32 on the CPU, f16 on a GPU)")
     add("--cache-type-k", choices=FORMATS, help="the same")
     add("--cache-type-v", choices=FORMATS, help="the same; keys and values have one format")
-    tau = from_environment("DFLASH_KVFLASH_TAU", positive, 64)
+    tau = from_environment("KVFLASH_TAU", positive, 64)
     add("--tau", "--kvflash-tau", **tau, help="the fewest tokens between reselects (default: %(default)s)")
     add("--max-ctx", type=positive, help="the longest text, in tokens (default: the model's limit)")
     add("--batch", type=positive, help="chunks that prefill runs at once (default: 1 on the CPU, 16 on a GPU)")
@@ -84,8 +84,9 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ddtree", action="store_true", help=f"the same, with a budget of {original.TREE_BUDGET} unless one is given")
     gate_help = "stops it if it does not pay (default: auto, which is ema, or none for the pool's own drafts)"
     add("--gate", choices=["auto", "ema", "entropy", "none"], default="auto", help=gate_help)
-    cap = from_environment("DFLASH27B_DRAFT_SWA", positive, CONTEXT_CAP)
-    add("--context-cap", "--draft-swa", **cap, help="positions that DFlash reads (default: %(default)s)")
+    add("--context-cap", type=positive, default=CONTEXT_CAP, help="positions that DFlash reads (default: %(default)s)")
+    window_help = "a sliding window for all of DFlash's layers but the last (default: 0, as its file says)"
+    add("--draft-swa", **from_environment("DRAFT_SWA", natural, 0), metavar="WINDOW", help=window_help)
 
 
 def add_compression_arguments(parser: argparse.ArgumentParser) -> None:

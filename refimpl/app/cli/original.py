@@ -14,12 +14,20 @@ from refimpl.support.errors import KVFlashError, user_path
 
 TREE_BUDGET = 22
 DRAFTER_FILE, INSTALLED_DRAFTERS = "Qwen3-0.6B-BF16.gguf", Path("/opt/lucebox/models/drafter")
-KV_SWITCHES = {"DFLASH27B_KV_F16": "f16", "DFLASH27B_KV_Q4": "q4_0", "DFLASH27B_KV_TQ3": "tq3_0"}
+KV_SWITCHES = {"KV_F16": "f16", "KV_Q4": "q4_0", "KV_TQ3": "tq3_0"}
 
 
-def from_environment(name: str, parse: Callable[[str], Any], default: Any = None) -> dict[str, Any]:
+def variable(setting: str) -> tuple[str, str]:
+    """A setting's variable and its value: LUCE_*, or if that is not set, the name that it had before."""
+    name = f"LUCE_{setting}"
+    if not os.environ.get(name):
+        name = f"DFLASH_{setting}" if setting.startswith("KVFLASH") else f"DFLASH27B_{setting}"
+    return name, os.environ.get(name, "")
+
+
+def from_environment(setting: str, parse: Callable[[str], Any], default: Any = None) -> dict[str, Any]:
     """`type` and `default` for a flag. argparse parses a default only when the flag is absent."""
-    value = os.environ.get(name)
+    name, value = variable(setting)
 
     def parsed(text: str) -> Any:
         try:
@@ -57,7 +65,7 @@ def in_our_words(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         given["compress_from"] = flags["prefill_threshold"] if flags["prefill_compression"] == "auto" else 0
     wanted = given.get("compress") is not None or flags["policy"] in (None, "drafter")
     if flags["drafter"] is None and wanted:
-        given["drafter"] = os.environ.get("DFLASH_KVFLASH_DRAFTER") or None
+        given["drafter"] = variable("KVFLASH_DRAFTER")[1] or None
     if flags["exact"] is None and ((flags["kvflash"] and not flags["pool"]) or given["drafter"] == "auto"):
         given["exact"] = False  # the original always evicts, even if it finds no drafter
     if given["drafter"] != "auto":
@@ -72,10 +80,11 @@ def in_our_words(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 def _kv_format(flags: dict[str, Any]) -> str | None:
     """Named by the flags, or else by the two variables that name one, or else by a switch."""
+    switches = {kv: variable(setting) for setting, kv in KV_SWITCHES.items()}
     levels = [
         {f"--{name.replace('_', '-')}": flags[name] for name in ("kv", "cache_type_k", "cache_type_v")},
-        {name: os.environ.get(name) for name in ("DFLASH27B_KV_K", "DFLASH27B_KV_V")},
-        {name: kv for name, kv in KV_SWITCHES.items() if os.environ.get(name, "0") not in ("", "0")},
+        dict(map(variable, ("KV_K", "KV_V"))),
+        {name: kv for kv, (name, value) in switches.items() if value not in ("", "0")},
     ]
     named = next(filter(None, ({name: kv for name, kv in level.items() if kv} for level in levels)), {})
     if len(set(named.values())) > 1 or not set(named.values()) <= FORMATS.keys():

@@ -61,6 +61,12 @@ class Strings:
             strings.append(packed[start:stop].decode())
         return strings
 
+    def first(self, count: int) -> "Strings":
+        stop, length_at = 0, struct.Struct("<Q").unpack_from
+        for _ in range(count):
+            stop += 8 + length_at(self.packed, stop)[0]
+        return Strings(count, self.packed[:stop])
+
     def __repr__(self) -> str:
         return f"a list of {self.count:,} strings"
 

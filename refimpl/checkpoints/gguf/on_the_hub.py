@@ -11,8 +11,9 @@ from refimpl.checkpoints.gguf.part_names import part_names
 from refimpl.checkpoints.hub import HUB_ID
 from refimpl.support.errors import KVFlashError
 
-HUB_NAME = re.compile(HUB_ID + r":([\w.-]+)")
-NO_MODELS = re.compile("mmproj|imatrix|mtp-|eagle3-|dspark-", re.IGNORECASE)  # what else lies in such repositories
+HUB_NAME = re.compile(HUB_ID + r":([\w.-]*)")
+HELPERS = re.compile("mmproj|imatrix|mtp-|eagle3-|dspark-")  # what else lies in such repositories
+USUAL_QUANTS = ("Q4_K_M", "Q8_0")  # tried in turn if none is named, before any file at all
 TIMEOUT, TIMEOUT_IF_CACHED = 10, 1  # seconds
 
 
@@ -49,10 +50,10 @@ def find(source: str) -> list[Path] | list[Remote]:
     """The model's parts: in the Hub's cache on this machine if they are all there, and otherwise on the Hub."""
     from huggingface_hub import HfApi
 
-    ((repo, revision, quant),) = HUB_NAME.findall(source)
+    name, _, quant = source.partition(":")
+    repo, _, revision = name.partition("@")
     cached = _in_the_cache(repo, revision, quant)
-    # "Q4_K_M" also matches the other recipe "UD-Q4_K_M", so only the Hub knows whether there is a better match.
-    if cached and f"UD-{quant}".lower() not in cached[0].name.lower():
+    if cached and _is_exactly(cached[0].name, quant or USUAL_QUANTS[0]):  # otherwise the Hub may have a better match
         return cached
     try:
         with _failures_in_one_line(repo):
@@ -68,23 +69,54 @@ def find(source: str) -> list[Path] | list[Remote]:
         return cached
     if not names:
         offered = ", ".join(_models(sizes)) or "no GGUF model at all"
-        raise KVFlashError(f"{repo} has no GGUF file named for {quant}; it has {offered}")
+        raise KVFlashError(f"{repo} has no GGUF file named for {quant or USUAL_QUANTS[0]}; it has {offered}")
     if missing := [name for name in names if name not in sizes]:
         raise KVFlashError(f"{repo} lacks {missing[0]}, one of the {len(names)} parts of that model")
     return [Remote(repo, str(info.sha), name, sizes[name], revision or "main") for name in names]
 
 
+def has_a_model(source: str) -> bool:
+    try:
+        return bool(find(source))
+    except KVFlashError:
+        return False
+
+
 def choose(names: Iterable[str], quant: str) -> list[str]:
-    """The parts of the model whose path has `quant` as a whole word, in any case. Of several, the shortest name."""
-    word = re.compile(rf"(?<![a-z0-9]){re.escape(quant.removesuffix('.gguf'))}[.-]", re.IGNORECASE)
-    matching = [name for name in _models(names) if word.search(name)]
-    best = min(matching, key=lambda name: ("dflash" in name.lower(), len(name)), default=None)  # a draft comes last
-    return part_names(best) if best else []
+    """The parts of the model whose path has `quant`, in any case, and then "." or "-".
+
+    llama.cpp takes the first such path. Here a whole word is better, so that F16 is not BF16, and then a shorter name.
+    """
+    models = _models(names)
+    for tag in [quant] if quant else [*USUAL_QUANTS, ""]:
+        if matching := [name for name in models if re.search(_ending(tag), name, re.IGNORECASE)]:
+            return part_names(min((_rank(name, tag), name) for name in matching)[1])
+    return []
+
+
+def _ending(quant: str) -> str:
+    return re.escape(quant.removesuffix(".gguf")) + "[.-]"
+
+
+def _has_word(name: str, quant: str) -> bool:
+    return bool(quant and re.search(f"(?<![a-z0-9]){_ending(quant)}", name, re.IGNORECASE))
+
+
+def _rank(name: str, quant: str) -> tuple[bool, bool, bool, int]:
+    """Lower is better. A draft comes last, and before it a name such as X-MTP-Q6_K, which may not be a model's."""
+    word = _has_word(name, quant)
+    return "dflash" in name.lower(), bool(HELPERS.search(name.lower())), not word, len(name) * word
+
+
+def _is_exactly(name: str, quant: str) -> bool:
+    """No other name would be a better match. "Q4_K_M" is also a word of the other recipe "UD-Q4_K_M"."""
+    return _has_word(name, quant) and not _has_word(name, f"UD-{quant}") and not HELPERS.search(name.lower())
 
 
 def _models(names: Iterable[str]) -> list[str]:
-    """Each by its first part."""
-    return sorted({part_names(name)[0] for name in names if name.endswith(".gguf") and not NO_MODELS.search(name)})
+    """Each by its first part. As in llama.cpp, a helper file is known by a word in lower case in its own name."""
+    files = (name for name in names if name.endswith(".gguf") and not HELPERS.search(name.rpartition("/")[2]))
+    return sorted({part_names(name)[0] for name in files})
 
 
 def _in_the_cache(repo: str, revision: str, quant: str) -> list[Path]:

@@ -1,9 +1,11 @@
 """From a GGUF file's keys to the config.json that they were converted from, as far as a model needs it.
 
 What the converter does not store is filled in as llama.cpp assumes it. There is a function for each architecture.
+A key that none of them reads might change the arithmetic, so it is refused unless it is known not to.
 """
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +13,33 @@ import numpy as np
 
 from refimpl.checkpoints.config import FULL, LINEAR, MOST_LAYERS, SLIDING, Config
 from refimpl.checkpoints.gguf.files import Files
+from refimpl.checkpoints.yarn_gain import usual_gain, with_lagunas_gain
 from refimpl.support.errors import KVFlashError
 
 Settings = dict[str, Any]
+
+# Keys that change nothing where they are not read.
+HARMLESS = re.compile(
+    r"vocab_size|tensor_data_layout|pooling_type|classifier\..*|.*_token_id"  # descriptions, and other uses of a model
+    r"|(expert_(shared_)?)?feed_forward_length|expert_(used|shared)_count"  # the sizes of parts that it does not have
+    r"|attention\.(sliding_window_pattern|layer_norm_epsilon)|rope\.(freq_base|dimension_count)_swa"  # their settings
+    r"|rope\.dimension_sections"  # for images' positions
+    r"|rope\.scaling\.(factor|original_context_length|finetuned|yarn_(beta_fast|beta_slow|attn_factor|ext_factor))"
+)
+# Keys that change nothing with these values.
+NEUTRAL = {
+    "attention.sliding_window": (0,),
+    "attention.max_alibi_bias": (0,),
+    "attention.clamp_kqv": (0,),
+    "final_logit_softcapping": (0,),
+    "expert_count": (0,),
+    "expert_gating_func": (0, 1),  # the softmax
+    "expert_weights_scale": (0, 1),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scale_linear": (0, 1),
+}
 
 
 class Keys(Config):
@@ -22,8 +48,20 @@ class Keys(Config):
     def __init__(self, files: Files, architecture: str) -> None:
         own = {k.removeprefix(f"{architecture}."): v for k, v in files.keys.items() if k.startswith(f"{architecture}.")}
         super().__init__({key: _plain(value) for key, value in own.items()}, files.name)
-        self.tensors = files.tensors
+        self.tensors, self.unread = files.tensors, dict(self.values)
         self.extra_layers = self.count("nextn_predict_layers", 0, least=0, most=MOST_LAYERS)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.unread.pop(key, None)
+        return super().get(key, default)
+
+    def refuse_unread(self) -> None:
+        for key, value in self.unread.items():
+            if not HARMLESS.fullmatch(key) and value not in NEUTRAL.get(key, ()):
+                raise KVFlashError(
+                    f"{self.origin} has {key} = {value!r:.60}, which may change the model's arithmetic; "
+                    "kvflash does not know what to do with it"
+                )
 
     @property
     def layers(self) -> int:
@@ -74,30 +112,35 @@ class Keys(Config):
     def rope(self, head_size: int) -> Settings:
         """That of the full-attention layers, which alone are scaled."""
         kind = self.only("rope.scaling.type", "linear", "none", "yarn")
-        rope = self._plain_rope("", head_size)
+        rope = self._plain_rope("", head_size, turning=head_size, theta=10_000.0)
         if kind != "none" and self.get("rope.scaling.factor"):
             rope |= {"rope_type": kind, "factor": self.number("rope.scaling.factor")}
-        if kind == "yarn":  # llama.cpp ignores the stored attention factor, and uses the default's formula
+        if kind == "yarn":
             rope |= {"original_max_position_embeddings": self.get("rope.scaling.original_context_length")}
             rope |= {name: self.get(f"rope.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow")}
+            usual = usual_gain(rope.get("factor", 1))
+            if not math.isclose(gain := self.number("rope.scaling.yarn_attn_factor", usual), usual, rel_tol=1e-6):
+                rope |= {"attention_factor": gain}
         if divisors := self.tensors.get("rope_freqs.weight"):  # how Llama 3's scaling and Gemma 4's are stored
             if divisors.entry.type != "f32" or math.prod(divisors.entry.shape) > head_size:
                 raise KVFlashError(f"rope_freqs.weight in {self.origin} must be a short F32 tensor")
             rope |= {"frequency_divisors": divisors.bytes().view(np.float32).tolist()}
         return rope
 
-    def windows(self, layer_types: list[str], sliding_head_size: int) -> Settings:
-        sliding_rope = self._plain_rope("_swa", sliding_head_size)
+    def windows(self, layer_types: list[str], sliding_head_size: int, sliding_theta: float = 10_000.0) -> Settings:
+        turning = self.count("rope.dimension_count", self.head_size)
+        sliding_rope = self._plain_rope("_swa", sliding_head_size, turning, sliding_theta)
         return {
             "layer_types": layer_types,
             "sliding_window": self.count("attention.sliding_window") if SLIDING in layer_types else None,
             "rope_parameters": {FULL: self.rope(self.head_size), SLIDING: sliding_rope},
         }
 
-    def _plain_rope(self, suffix: str, head_size: int) -> Settings:
-        turning = self.count(f"rope.dimension_count{suffix}", head_size, most=head_size)
+    def _plain_rope(self, suffix: str, head_size: int, turning: int, theta: float) -> Settings:
+        """`turning` and `theta` are the defaults."""
+        turning = self.count(f"rope.dimension_count{suffix}", turning, most=head_size)
         fraction = min(math.nextafter(turning / head_size, 2), 1.0)  # so that rounding down gives `turning` again
-        theta = self.number(f"rope.freq_base{suffix}", 10_000.0)
+        theta = self.number(f"rope.freq_base{suffix}", theta)
         return {"rope_type": "default", "rope_theta": theta, "partial_rotary_factor": fraction}
 
 
@@ -121,10 +164,13 @@ def _common(keys: Keys) -> Settings:
         "head_dim": keys.head_size,
         "attention_bias": any(name.endswith("attn_output.bias") for name in keys.tensors),
         "rope_parameters": keys.rope(keys.head_size),
-        "final_logit_softcapping": keys.cap("final_logit_softcapping"),
         "attn_logit_softcapping": keys.cap("attn_logit_softcapping"),
         "is_causal": keys.get("attention.causal"),
     }
+
+
+def _soft_cap(keys: Keys) -> Settings:
+    return {"final_logit_softcapping": keys.cap("final_logit_softcapping")}
 
 
 def _heads(keys: Keys) -> Settings:
@@ -183,12 +229,14 @@ def _gemma3(keys: Keys) -> Settings:
     """The scale of the scores is not stored. Only the 27B has another than the usual, and only it has 62 layers."""
     settings = _dense(keys) | keys.windows(keys.layer_types(period=6, full_at=-1), keys.head_size)
     by_width = keys.count("embedding_length") / settings["num_attention_heads"]
-    return settings | {"query_pre_attn_scalar": by_width if keys.layers == 62 else keys.head_size}
+    return settings | _soft_cap(keys) | {"query_pre_attn_scalar": by_width if keys.layers == 62 else keys.head_size}
 
 
 def _gemma4(keys: Keys) -> Settings:
+    keys.require("attention.sliding_window"), keys.require("attention.sliding_window_pattern")
     layer_types = keys.layer_types(period=6, full_at=-1)
-    head_sizes = {FULL: keys.head_size, SLIDING: keys.count("attention.key_length_swa", keys.head_size)}
+    head_sizes = {FULL: keys.head_size, SLIDING: keys.count("attention.key_length_swa")}
+    keys.only("attention.value_length_swa", head_sizes[SLIDING])
     kv_heads = keys.each_layer("attention.head_count_kv")
     shared = keys.count("attention.shared_kv_layers", 0, least=0, most=keys.layers - 1)
     inner = keys.each_layer("feed_forward_length")
@@ -206,19 +254,20 @@ def _gemma4(keys: Keys) -> Settings:
         "num_kv_shared_layers": shared,
         "intermediate_size": inner[0],
         "use_double_wide_mlp": doubled,
-        "hidden_size_per_layer_input": keys.count("embedding_length_per_layer_input", 0, least=0),
+        "hidden_size_per_layer_input": keys.count("embedding_length_per_layer_input", least=0),
     }
     if settings["hidden_size_per_layer_input"]:
         settings["vocab_size_per_layer_input"] = keys.rows_of("per_layer_token_embd.weight")
     if keys.get("expert_count"):
         settings |= _experts(keys, shared=False)
         settings |= {"enable_moe_block": True, "top_k_experts": settings["num_experts_per_tok"]}
-    return settings | keys.windows(layer_types, head_sizes[SLIDING])
+    return settings | _soft_cap(keys) | keys.windows(layer_types, head_sizes[SLIDING])
 
 
 def _laguna(keys: Keys) -> Settings:
     keys.only("expert_gating_func", 2)  # the sigmoid
-    heads, dense = keys.each_layer("attention.head_count"), keys.count("leading_dense_block_count", 1, least=0)
+    heads, dense = keys.each_layer("attention.head_count"), keys.count("leading_dense_block_count", least=0)
+    keys.require("expert_weights_norm")  # without it llama.cpp does not normalise, and Laguna does
     settings = {
         "num_attention_heads": heads[0],
         "num_attention_heads_per_layer": heads,
@@ -228,17 +277,23 @@ def _laguna(keys: Keys) -> Settings:
         "mlp_layer_types": ["dense" if layer < dense else "sparse" for layer in range(keys.layers)],
         "moe_routed_scaling_factor": keys.number("expert_weights_scale", 1.0),
     }
-    return settings | _experts(keys, shared=True) | keys.windows(keys.layer_types(period=4, full_at=0), keys.head_size)
+    windows = keys.windows(keys.layer_types(period=4, full_at=0), keys.head_size, keys.number("rope.freq_base", 1e4))
+    return settings | _experts(keys, shared=True) | windows
 
 
 def _dflash(keys: Keys) -> Settings:
-    """A draft as the original engine converts it."""
+    """A draft, once `drafts.py` has translated it."""
+    keys.require("rope.freq_base")
+    if keys.get("attention.sliding_window"):  # the engines disagree on which layers slide without it
+        keys.require("attention.sliding_window_pattern")
     own = {name: keys.get(f"dflash.{name}") for name in ("block_size", "mask_token_id", "target_layer_ids")}
+    own |= {"output_multiplier": keys.get("logit_scale"), "input_embedding_scale": keys.get("embedding_scale")}
+    own |= {"context_kv_layer_norm": bool(keys.only("dflash.context_kv_layer_norm", False, True))}
     windows = {
         "layer_types": keys.layer_types(period=keys.layers, full_at=-1),
         "sliding_window": keys.get("attention.sliding_window"),
     }
-    return _dense(keys) | own | windows | {"architectures": ["DFlashDraftModel"]}
+    return _dense(keys) | _soft_cap(keys) | own | windows | {"architectures": ["DFlashDraftModel"]}
 
 
 # general.architecture -> model_type, and the rest of its settings
@@ -253,6 +308,7 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Keys], Settings]]] = {
     "gemma3": ("gemma3", _gemma3),
     "gemma4": ("gemma4", _gemma4),
     "laguna": ("laguna", _laguna),
+    "dflash": ("qwen3", _dflash),
     "dflash-draft": ("qwen3", _dflash),
     "qwen35-dflash-draft": ("qwen3", _dflash),
     "gemma4-dflash-draft": ("qwen3", _dflash),
@@ -271,4 +327,6 @@ def read_settings(files: Files) -> Config:
         raise KVFlashError(f"{files.name} has {rotated[0]}, so its weights are rotated; use a plain conversion")
     model_type, own_settings = ARCHITECTURES[architecture]
     keys = Keys(files, architecture)
-    return Config({"model_type": model_type} | _common(keys) | own_settings(keys), files.name)
+    config = Config({"model_type": model_type} | _common(keys) | own_settings(keys), files.name)
+    keys.refuse_unread()
+    return with_lagunas_gain(config)

@@ -12,7 +12,7 @@ from refimpl.checkpoints.stored_types import FLOATS, Shape, float_dtype
 from refimpl.ops.formats.weights import QuantisedMatrix
 from refimpl.support.errors import KVFlashError
 
-# Our name, less any "model." and "layers.N.", -> GGUF's, less "blk.N.". A ".weight" or ".bias" carries over.
+# Our name, less any "model." and "layers.N.", -> GGUF's, less "blk.N.". An ending such as ".weight" carries over.
 NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -69,9 +69,11 @@ NAMES = {
     "per_layer_projection": "proj",
     "post_per_layer_input_norm": "post_norm",
     # DFlash drafts
-    "fc": "dflash_fc",
-    "hidden_norm": "dflash_hidden_norm",
+    "fc": "dflash.fc",
+    "hidden_norm": "dflash.hidden_norm",
+    "aux_hidden_norms": "dflash.aux_hidden_norm",
 }
+OUR_NAME = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(.*?)((?:\.\d+)?\.weight|\.bias)?")
 WITH_POST_ATTENTION_NORM = {"qwen3_5", "qwen3_5_moe", "gemma3", "gemma4"}  # they keep that name
 WITH_ONE_ADDED_TO_NORMS = {"qwen3_5", "qwen3_5_moe", "gemma3"}
 
@@ -93,7 +95,7 @@ FUSED = {
 class GgufTensors(Tensors):
     def __init__(self, files: Files, config: Config) -> None:
         self.file_name, self.config, self.family = files.name, config, config.get("model_type")
-        self._stored = {name.replace("dflash.", "dflash_"): stored for name, stored in files.tensors.items()}
+        self._stored = files.tensors
         self._asked: dict[str, dict[str, int]] = {}  # by stored tensor: the rows that each of our names took from it
 
     def __contains__(self, name: str) -> bool:
@@ -155,7 +157,7 @@ class GgufTensors(Tensors):
         return dead_kv or 0 <= beyond < settings.get("mtp_num_hidden_layers", 0)
 
     def _stored_name(self, name: str) -> str:
-        layer, stem, suffix = re.fullmatch(r"(?:model\.)?(?:layers\.(\d+)\.)?(.*?)(\.weight|\.bias)?", name).groups("")  # type: ignore[union-attr]
+        layer, stem, suffix = OUR_NAME.fullmatch(name).groups("")  # type: ignore[union-attr]
         kept = stem == "post_attention_layernorm" and self.family in WITH_POST_ATTENTION_NORM
         return f"blk.{layer}." * bool(layer) + ("post_attention_norm" if kept else NAMES.get(stem, stem)) + suffix
 

@@ -7,7 +7,7 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
-from refimpl.checkpoints.config import Config
+from refimpl.checkpoints.config import Config, eos_ids
 from refimpl.checkpoints.gguf.header import Strings
 from refimpl.checkpoints.gguf.merges import all_cuts
 from refimpl.checkpoints.tokenizer import Tokenizer
@@ -62,11 +62,19 @@ class Vocabulary(Config):
     def stop_ids(self, tokenizer: Tokenizer | None) -> frozenset[int]:
         """The file's one EOS is too few, as a turn often ends with another token. Those are known by their text."""
         named = [self._id(f"{name}_token_id") for name in ("eos", "eot", "eom")]
+        named += eos_ids(self.numbers_in("eos_token_ids"))  # Ollama's
         texts = ENDS_OF_TEXT + ["</assistant>"] * (self._text("pre") == "laguna")
         spelled = [tokenizer.id_of(text) for text in texts] if tokenizer else []
         return frozenset(id_ for id_ in named + spelled if id_ is not None)
 
+    def numbers_in(self, key: str) -> Any:
+        """The key's value as JSON would have it, for the checks that config.json's values get."""
+        return value.tolist() if isinstance(value := self.get(key), np.ndarray) else value
+
     def _build(self, needs_bos: bool) -> Tokenizer:
+        for key in self.values:
+            if key.startswith("normalizer.") and key != "normalizer.nfc" and self.numbers_in(key):
+                raise KVFlashError(f"{self.origin} has tokenizer.ggml.{key}, and kvflash knows only normalizer.nfc")
         model, tokens = self._text("model"), self._strings("tokens")
         kinds = self._numbers("token_type", len(tokens), default=NORMAL)
         ids = {tokens[id_]: id_ for id_ in np.flatnonzero(kinds != UNUSED).tolist()}

@@ -15,13 +15,17 @@ from refimpl.support.errors import KVFlashError, whole_number
 NAMED: dict[str, type[Proposer]] = {"ngram": Ngram, "pool": PoolDraft}  # those that need no weights
 
 
-def load_proposer(source: str | os.PathLike[str] | Model, model: Model, *, context_cap: int = CONTEXT_CAP) -> Proposer:
+def load_proposer(
+    source: str | os.PathLike[str] | Model, model: Model, *, context_cap: int = CONTEXT_CAP, window: int = 0
+) -> Proposer:
     """A proposer for `model`, on its device: "ngram", "pool", a smaller model of its tokenizer, or a DFlash draft.
 
-    `context_cap` is how many of the latest positions a DFlash draft model reads.
+    `context_cap` is how many of the latest positions a DFlash draft model reads. A `window` above 0 replaces its
+    sliding window, and makes every layer but its last a sliding one.
     """
     checked_model(model)
     context_cap = whole_number("context_cap", context_cap, least=1)
+    window = whole_number("window", window, least=0)
     if isinstance(source, Model):
         return SmallModel(source, model)
     if not isinstance(source, str | os.PathLike):
@@ -29,5 +33,5 @@ def load_proposer(source: str | os.PathLike[str] | Model, model: Model, *, conte
     if source in NAMED:
         return NAMED[str(source)]()
     if is_dflash(source):
-        return DFlash(load_dflash(source, model), min(context_cap, model.max_ctx))
+        return DFlash(load_dflash(source, model, window), min(context_cap, model.max_ctx))
     return SmallModel(load_model(source, model.device.name), model)
