@@ -91,7 +91,7 @@ class Penalties:
             raise KVFlashError(f"presence and frequency penalties go from -2 to 2, not {presence!r} and {frequency!r}")
         self._weights: tuple[float, ...] = float(repetition), float(presence), float(frequency)
         self._counted: int | None = None  # the tokens of the text that `_seen` and `_written` cover
-        self._suppressed = tuple(suppressed)
+        self._suppressed: tuple[int, ...] = tuple(suppressed)
 
     def fork(self) -> "Penalties":
         """A copy, for a draft to count its guesses in."""

@@ -42,8 +42,8 @@ def _llama3(files: Files, prefix: str) -> dict[str, Any]:
 def _qwen3_5(files: Files, prefix: str) -> dict[str, Any]:
     """The KV heads are listed by layer, with 0 for a DeltaNet layer."""
     heads = files.keys.get(key := f"{prefix}attention.head_count_kv")
-    counts = np.unique(heads[heads != 0]) if isinstance(heads, np.ndarray) else ()
-    return {key: counts[0].item()} if len(counts) == 1 else {}
+    counts = np.unique(heads[heads != 0]).tolist() if isinstance(heads, np.ndarray) else []
+    return {key: counts[0]} if len(counts) == 1 else {}
 
 
 def _gemma3(files: Files, prefix: str) -> dict[str, Any]:

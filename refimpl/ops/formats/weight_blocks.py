@@ -247,5 +247,6 @@ def iq1_s(block: np.ndarray) -> np.ndarray:
 def iq1_m(block: np.ndarray) -> np.ndarray:
     """`scales` is four 16-bit words. Each has four 3-bit scales, and then a quarter of the bits of `d`."""
     nibbles, scales = unpack(block["qh"], 4, 1), block["scales"].view("<u2")
-    d = np.bitwise_or.reduce(scales >> 12 << np.uint16([0, 4, 8, 12]), axis=1, keepdims=True).view(np.float16)
+    quarters = scales >> 12 << np.arange(0, 16, 4, dtype=np.uint16)
+    d = np.bitwise_or.reduce(quarters, axis=1)[:, None].view(np.float16)
     return _scaled(_shifted_points(block["qs"], nibbles & 7, nibbles >> 3), d, _odd_eighths(_fields(scales, 3)))

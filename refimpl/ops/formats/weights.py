@@ -99,7 +99,7 @@ def _random_blocks(stored: WeightFormat, count: int, scales: Mapping[str, Any], 
             power = np.floor(np.log2(np.maximum(np.abs(value), 2.0**-128)))
             blocks["e"] = 128 + power + (3 * rng.random((count, 1)) < np.square(value) / 4**power - 1)
         elif stored.name == "iq1_m":
-            quarters = np.asarray(value, np.float16).view(np.uint16) >> np.uint16([0, 4, 8, 12])
+            quarters = np.asarray(value, np.float16).view(np.uint16) >> np.arange(0, 16, 4, dtype=np.uint16)
             blocks["scales"] = (blocks["scales"].view("<u2") & 0xFFF | quarters << 12).view(np.uint8)
         else:
             blocks[field] = value
