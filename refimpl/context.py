@@ -266,8 +266,7 @@ class Context:
         """
         max_tokens = whole_number("max_tokens", max_tokens, least=0)
         sampler = Sampler(temperature, top_k, top_p, seed)
-        suppressed = self.model.generation.get("suppress_tokens", ())
-        penalties = Penalties(repetition_penalty, presence_penalty, frequency_penalty, suppressed)
+        penalties = Penalties(repetition_penalty, presence_penalty, frequency_penalty, self.model.suppressed_ids)
         stop_ids = self.model.stop_ids if stop is None else frozenset(token_ids(stop, self.model.vocab_size))
         if max_tokens:
             self.sequence.next_logits()  # so that an empty context is refused now, not at the first token

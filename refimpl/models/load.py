@@ -112,6 +112,7 @@ def load_model(
     model.name, model.tokenizer, model.stop_ids = str(source), tokenizer, stop_ids
     model.step_bytes = survey.bytes_per_token(_tied(config))
     model.generation, model.placement = checkpoint.generation(), placement
+    model.suppressed_ids = tuple(model.generation.get("suppress_tokens", ()))
     model.holding, model.arithmetic = holding, str(holding if survey.quantised else model.lm_head.dtype)
     if not precise and target.name != "cpu":
         model.arithmetic += ", one term"

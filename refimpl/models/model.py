@@ -31,6 +31,7 @@ class Model:
     name: str
     tokenizer: Tokenizer | None
     stop_ids: frozenset[int]
+    suppressed_ids: tuple[int, ...] = ()  # tokens that it must never write
     generation: dict[str, Any]  # the publisher's advice on sampling, under the keys of generation_config.json
     holding: Holding  # whether the weights were widened to float32
     step_bytes: int  # the stored size of the weights that decoding one token reads
