@@ -502,7 +502,8 @@ for kind, stored in WEIGHT_FORMATS.items():
     rare = kind.startswith(("iq1", "iq2"))  # these take no instruction that IQ3 does not, so one card compiles them
     add("embed", kind, quantised_table, SAME_BYTES, quick_if(not rare), kind=kind, rows=3, width=2 * block)
     add("embed", f"{kind}-real", quantised_table, SAME_BYTES, CARD_ONLY, kind=kind, rows=7001, width=5120)
-    add_quantised("linear", kind, quantised, quick_if(kind == "q6_k"), 1, kinds=[kind], outputs=[8], inputs=block)
+    tier = CARD_ONLY if kind in ("iq2_xxs", "iq2_xs", "iq1_s") else quick_if(kind == "q6_k")  # as IQ2_S and IQ1_M
+    add_quantised("linear", kind, quantised, tier, 1, kinds=[kind], outputs=[8], inputs=block)
     for tokens, unrounded in [(1, False), (1, True), (19, False), (19, True), (100, False)]:
         real = {"kinds": [kind], "outputs": [1028], "inputs": 6400 + block}
         add_quantised("linear", f"{kind}-real", quantised, large, tokens, unrounded, **real)

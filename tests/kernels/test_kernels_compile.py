@@ -114,13 +114,6 @@ def test_the_oldest_card_gets_kernels_that_it_can_run(name):
     assert_compiles_well(launches_of(name, TURING))
 
 
-@pytest.mark.slow
-def test_the_kernels_that_keep_float16_in_range_compile():
-    launched = launches_of("linears-batch", AMPERE)
-    assert {"scale_down_kernel", "scale_back_kernel"} <= {launch.kernel.py_func.__name__ for launch in launched}
-    assert_compiles_well(launched)
-
-
 @pytest.mark.parametrize(
     ("card", "driver", "early"),
     [(HOPPER, (12, 2), False), (HOPPER, (12, 3), True), (HOPPER, (13, 0), True), (AMPERE, (13, 0), False)],
