@@ -146,7 +146,7 @@ add("gated_mlp", "mixed", gated_mlp, SPLIT, SLOW, dtypes=MIXED, tokens=1, width=
 add("gated_mlp", "f32", gated_mlp, FLOAT32, SLOW, dtypes=[np.float32], tokens=2, width=8, inner=5)
 add("linears", "few-tokens", linears, SPLIT, SLOW, dtypes=[bfloat16], tokens=9, outputs=[35, 2], inputs=1024)
 add("linears", "three-stacks", linears, SPLIT, CARD_ONLY, dtypes=[np.float16], tokens=24, outputs=[5119], inputs=6144)
-add("gated_mlp", "few-tokens", gated_mlp, SPLIT, SLOW, dtypes=[np.float16], tokens=2, width=1024, inner=19)
+add("gated_mlp", "few-tokens", gated_mlp, SPLIT, SLOW, dtypes=[bfloat16], tokens=2, width=1024, inner=19)
 for tokens, tolerance in [(1, FLOAT32), (16, SPLIT), (23, SPLIT), (300, SPLIT)]:
     real = {"dtypes": [bfloat16], "tokens": tokens}
     add("linears", f"real-{tokens}", linears, tolerance, LARGE, outputs=[2049, 999, 48, 48], inputs=5120, **real)
@@ -499,9 +499,11 @@ def add_quantised(op, name, make, tier, tokens, unrounded=False, **settings):
 
 for kind, stored in WEIGHT_FORMATS.items():
     block, large = stored.block_weights, LARGE if kind == "q4_k" else CARD_ONLY
-    add("embed", kind, quantised_table, SAME_BYTES, kind=kind, rows=3, width=2 * block)
+    rare = kind.startswith(("iq1", "iq2"))  # these take no instruction that IQ3 does not, so one card compiles them
+    add("embed", kind, quantised_table, SAME_BYTES, quick_if(not rare), kind=kind, rows=3, width=2 * block)
     add("embed", f"{kind}-real", quantised_table, SAME_BYTES, CARD_ONLY, kind=kind, rows=7001, width=5120)
-    add_quantised("linear", kind, quantised, quick_if(kind == "q6_k"), 1, kinds=[kind], outputs=[8], inputs=block)
+    tier = CARD_ONLY if kind in ("iq2_xxs", "iq2_xs", "iq1_s") else quick_if(kind == "q6_k")  # as IQ2_S and IQ1_M
+    add_quantised("linear", kind, quantised, tier, 1, kinds=[kind], outputs=[8], inputs=block)
     for tokens, unrounded in [(1, False), (1, True), (19, False), (19, True), (100, False)]:
         real = {"kinds": [kind], "outputs": [1028], "inputs": 6400 + block}
         add_quantised("linear", f"{kind}-real", quantised, large, tokens, unrounded, **real)
