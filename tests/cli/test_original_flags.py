@@ -10,6 +10,7 @@ from refimpl import KVFlashError
 from refimpl.app.cli import original
 from refimpl.app.cli.flags import engine_options
 from refimpl.app.cli.main import make_parser
+from refimpl.app.serving.engine import Engine
 
 
 @pytest.fixture
@@ -102,3 +103,10 @@ def test_auto_compression_leaves_a_short_prompt_whole(kvflash):
     ask = ["generate", tiny("llama"), "--prompt", "A long story. " * 60, "--max-tokens", 0, "--drafter", tiny("llama")]
     runs = [kvflash(*ask, "--prefill-compression", "auto", "--prefill-threshold", n, "--json") for n in (9999, 99)]
     assert [json.loads(out)["dropped_tokens"] > 0 for _, out, _ in runs] == [False, True]
+
+
+def test_draft_swa_is_the_drafts_window_and_not_its_context_cap(options, monkeypatch):
+    line, asked = f"generate {tiny('llama')} --device cpu --draft ngram", []
+    assert options(line, LUCE_DRAFT_SWA="11", DFLASH27B_DRAFT_SWA="9") == options(f"{line} --draft-swa 11")
+    monkeypatch.setattr("refimpl.app.serving.engine.load_proposer", lambda *_, **given: asked.append(given) or "ngram")
+    assert Engine(options(f"{line} --draft-swa 11"))._proposer and asked == [{"context_cap": 2048, "window": 11}]

@@ -75,6 +75,7 @@ class EngineOptions:
     tree: int | None = None
     gate: str = "auto"
     context_cap: int = CONTEXT_CAP
+    draft_swa: int = 0
     gpu_memory: int | None = None
     expert_profile: str | None = None
     save_expert_profile: str | None = None
@@ -174,7 +175,7 @@ class Engine:
         source, cap = self.options.speculate, self.options.context_cap
         if source == "none":
             return False
-        return load_proposer(source, self.model, context_cap=cap) if source else None
+        return load_proposer(source, self.model, context_cap=cap, window=self.options.draft_swa) if source else None
 
     @cached_property
     def max_ctx(self) -> int:
