@@ -15,7 +15,8 @@ pytestmark = pytest.mark.real_model
 def test_the_demo(capsys):
     assert main(["demo", "--device", "cpu"]) == 0
     verdicts = [line for line in capsys.readouterr().out.splitlines() if line.endswith(("FOUND", "MISSED"))]
-    assert verdicts == ["full cache: FOUND", "pool 768, lru: MISSED", "pool 768, scan: FOUND"]
+    pooled = ["exact (the default): FOUND", "policy lru: MISSED", "policy scan: FOUND"]
+    assert verdicts == ["full cache: FOUND", *(f"pool 768, {each}" for each in pooled)]
 
 
 def test_a_fact_that_was_on_the_host_is_recalled_after_loading(tmp_path):
