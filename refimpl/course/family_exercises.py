@@ -161,20 +161,23 @@ LAGUNA_SLIPS = {slip: hint for slip, hint in ROUTE_SLIPS.items() if slip != "sig
 }
 
 
-def _mixture(x: np.ndarray, w: Tensors, slips: Slips) -> np.ndarray:
-    shares = share_of_each_expert(x @ w["gate.weight"].T, 3, "sigmoid", w["experts.e_score_correction_bias"], slips)
+def _mixture(x: np.ndarray, w: Tensors, top_k: int, scale: float, slips: Slips) -> np.ndarray:
+    bias = w["experts.e_score_correction_bias"]
+    shares = share_of_each_expert(x @ w["gate.weight"].T, top_k, "sigmoid", bias, slips)
     routed = sum(share[:, None] * _mlp(x, w, f"experts.{n}", silu, slips) for n, share in enumerate(shares.T))
     shared = _mlp(x, w, "shared_expert", silu, slips) * ("no shared" not in slips)
-    return routed * (1 if "no scale" in slips else 2.5) + shared * (2.5 if "scales both" in slips else 1)
+    return routed * (1 if "no scale" in slips else scale) + shared * (scale if "scales both" in slips else 1)
 
 
 @exercise
 def check_mixture(mixture: Op) -> None:
     laguna = load_fixture("laguna")
     w = laguna.weights("layers.1.mlp.")
-    given = np.array([shaped(mixture(x, w, 3, 2.5), (WIDTH,)) for x in _tokens(24)])
     otherwise = "Add up share * expert(x) over the chosen experts, scale that sum, and then add the shared expert."
-    diagnose(given, partial(_mixture, _tokens(24), w), LAGUNA_SLIPS, otherwise)
+    for top_k, routed_scale, tokens in [(3, 2.5, _tokens(24)), (2, 1.5, _tokens(4))]:
+        given = np.array([shaped(mixture(x, w, top_k, routed_scale), (WIDTH,)) for x in tokens.copy()])
+        reference = partial(_mixture, tokens, w, top_k, routed_scale)
+        diagnose(given, reference, LAGUNA_SLIPS, f"With {top_k=} and {routed_scale=}. {otherwise}")
 
     def mlp(w: Tensors, x: np.ndarray) -> np.ndarray:
         return _as_batch(mixture(x[0], w, 3, 2.5))

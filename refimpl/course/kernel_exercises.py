@@ -25,15 +25,15 @@ MOST_CELLS, MOST_HANDOVERS = 27, 20
 
 @kernel_exercise
 def check_set_rows_kernel(kernel: Kernel, trial: Trial) -> None:
-    for slots, chunk, hint in [
-        ([9, 2, 23], 4, "A slot lies in block slot // chunk, at row slot % chunk."),
-        ([9, 2, 17], 3, "Chunks are of 3 here, so take `chunk` from the pool's shape."),
-        ([0, -1, 14, 24], 4, "Store slots from 0 up to blocks * chunk - 1, and skip any other."),
+    for slots, shape, hint in [
+        ([9, 2, 23], (6, 2, 4, SIZE), "A slot lies in block slot // chunk, at row slot % chunk."),
+        ([9, 2, 17], (6, 2, 3, SIZE), "Chunks are of 3 here, so take `chunk` from the pool's shape."),
+        ([0, -1, -2, 27, 28, 33], (7, 1, 4, 8), "Store slots from 0 up to blocks * chunk - 1, and skip any other."),
     ]:
-        pool, x, at = set_rows_case(slots, shape=(6, 2, chunk, SIZE)).inputs.values()
-        inside = (at >= 0) & (at < len(pool) * chunk)
+        (blocks, _, chunk, size), (pool, x, at) = shape, set_rows_case(slots, shape).inputs.values()
+        inside = (at >= 0) & (at < blocks * chunk)
         right = answers.set_rows(pool, x[inside], at[inside])
-        traffic = trial.launch(kernel, x.shape[:2], SIZE, pool, x, at)
+        traffic = trial.launch(kernel, x.shape[:2], size, pool, x, at)
         trial.compare("pool", pool, right, hint, tolerance=0)
         most = traffic.most_cells("pool")
         require(most == 1, f"the bytes are right, but a thread touches {most} elements of the pool. One each will do.")
@@ -41,10 +41,10 @@ def check_set_rows_kernel(kernel: Kernel, trial: Trial) -> None:
 
 @kernel_exercise
 def check_cosines_kernel(kernel: Kernel, trial: Trial) -> None:
-    for seed in range(2):
-        case = qk_case(chunks=3, layers=1, kv_heads=1, group=1, size=SIZE, seed=seed)
-        query, summaries, out = case.inputs["query"].ravel(), case.inputs["summaries"][:, 0, 0].copy(), unwritten(3)
-        traffic = trial.launch(kernel, 3, SIZE, query, summaries, out)
+    for seed, chunks in enumerate([3, 2]):
+        case = qk_case(chunks=chunks, layers=1, kv_heads=1, group=1, size=SIZE, seed=seed)
+        query, summaries = case.inputs["query"].ravel(), case.inputs["summaries"][:, 0, 0].copy()
+        traffic = trial.launch(kernel, chunks, SIZE, query, summaries, out := unwritten(chunks))
         trial.compare("out", out, case.expected(), _cosine_hint(query, summaries, out))
         for array in ("query", "summaries"):
             most = traffic.most_cells(array)
@@ -87,21 +87,25 @@ def _handovers(traffic: Traffic) -> int:
 
 @kernel_exercise
 def check_attention_kernel(kernel: Kernel, trial: Trial) -> None:
+    far_apart = "The scores lie hundreds apart here. Only the highest so far is safe to subtract: max(top, score)."
     cases: list[tuple[dict[str, Any], str]] = [
-        ({}, ""),
+        ({"chunks": (0, 4, 5), "kv_heads": 2, "group": 2}, ""),
+        ({"chunks": (0, 7), "unwritten": 1, "sharpness": 2}, "`position` and `scale` differ here. Use those given."),
         ({"scores": "huge"}, "All scores are near 110 here, and exp(110) is beyond float32. Subtract `top` first."),
         (
             {"scores": "negative", "hidden": "nan"},
             "All scores are near -110 here, and exp(-110) is 0 in float32. Start `top` at LOWEST, not at 0.",
         ),
+        ({"sharpness": 256, "seed": 0}, far_apart),
+        ({"sharpness": -256, "seed": 0}, far_apart),  # the same scores, in the opposite order
     ]
     for seed, (options, hint) in enumerate(cases):
-        sizes: dict[str, Any] = {"chunks": (0, 4, 5), "chunk": 4, "unwritten": 2, "kv_heads": 2, "group": 2}
-        case = attention_case(**sizes, size=SIZE, placement=seed, seed=seed, **options)
+        sizes: dict[str, Any] = {"chunks": (0, 5), "unwritten": 2, "kv_heads": 1, "group": 1, "seed": seed} | options
+        case = attention_case(**sizes, chunk=4, size=SIZE, placement=seed)
         q, keys, values, blocks, starts, positions, scale, _ = case.inputs.values()
-        arguments, out = (q[0], keys, values, blocks, starts, int(positions[0]), scale), unwritten(4, SIZE)
+        arguments, out = (q[0], keys, values, blocks, starts, int(positions[0]), scale), unwritten(*q[0].shape)
         try:
-            traffic = trial.launch(kernel, 4, SIZE, *arguments, out, given=("blocks", "starts"))
+            traffic = trial.launch(kernel, len(out), SIZE, *arguments, out, given=("blocks", "starts"))
         finally:  # a stray read explains an error that follows it better than the error does
             check_nothing_else_is_read(trial.traffic, case)
         check_everything_is_read(traffic, case)
@@ -109,7 +113,7 @@ def check_attention_kernel(kernel: Kernel, trial: Trial) -> None:
             hint = hint or attention_hint(traffic, case, out)
             require(traffic.writes("out"), f"`total` ends as 0 or NaN, so nothing is written. {hint}")
         trial.compare("out", out, case.expected()[0], hint)
-        loads, needed = traffic.loads("keys"), 4 * 10 * SIZE
+        loads, needed = traffic.loads("keys"), out.size * (4 * len(blocks) - sizes["unwritten"])
         require(
             loads <= needed,
             f"it is right, but makes {loads:,} reads of keys, and {needed:,} will do. Let only thread r score row r.",
@@ -139,6 +143,12 @@ def check_combine_kernel(kernel: Kernel, trial: Trial) -> None:
         }
         hint = next((words for words, result in mistakes.items() if close(out[0], result).all()), hint)
         trial.compare("out", out, np.einsum("hsk,hskd->hd", weights, values) / mass.sum(axis=1)[:, None], hint)
+
+    log_mass = np.float32([[1000, 0, 1, -500], [-500, 0, 1, 1000], [0, 1000, 1, 2]])
+    mixed, out = np.random.default_rng(0).standard_normal((3, 4, SIZE), np.float32), unwritten(3, SIZE)
+    trial.launch(kernel, 3, SIZE, mixed, log_mass, out)
+    hint = "There are 4 splits here, and their log masses lie 1,000 apart. Subtract the highest of them all."
+    trial.compare("out", out, mixed[range(3), log_mass.argmax(axis=1)], hint)
 
 
 @kernel_exercise

@@ -58,11 +58,11 @@ def check_two_axes(kernel: Kernel, trial: Trial) -> None:
 
 @kernel_exercise
 def check_stride_loop(kernel: Kernel, trial: Trial) -> None:
-    for count, blocks, threads in [(21, 2, 4), (40, 3, 2), (3, 1, 8)]:
+    for count, blocks, threads, factor in [(21, 2, 4, 0.5), (40, 3, 2, -3.0), (3, 1, 8, 1.25)]:
         x, out, stride = _normal(count), unwritten(count), blocks * threads
-        traffic = trial.launch(kernel, blocks, threads, x, 0.5, out)
+        traffic = trial.launch(kernel, blocks, threads, x, factor, out)
         hint = f"Here {stride} threads share {count} elements, so each must loop, in steps of cuda.gridsize(1)."
-        trial.compare("out", out, 0.5 * x, hint if np.isnan(out).any() else "It is x times `factor`.")
+        trial.compare("out", out, factor * x, hint if np.isnan(out).any() else f"It is x times {factor=}.")
         for access in traffic.to("out"):
             thread = access.block[1] * threads + access.thread
             require(
@@ -116,6 +116,9 @@ def check_device_function(kernel: Kernel, trial: Trial) -> None:
     helped = any(hasattr(each, "py_func") or hasattr(each, "is_device_function") for each in called)
     require(helped, "it is right, but the kernel calls no device function. Put the formula in `silu`.")
     _one_element_each(trial)
+    (gate, up), out = _normal(2, 13), unwritten(13)
+    trial.launch(kernel, 2, 8, gate, up, out)
+    trial.compare("out", out, gate / (1 + np.exp(-gate)) * up, "There are 13 elements here. Guard by len(out).")
 
 
 @kernel_exercise

@@ -67,6 +67,11 @@ def check_attention(attention: Op) -> None:
         np.allclose(_called(attention, q, keys, values, 500.0), _attention(q, keys, values, 500.0, ()), atol=1e-3),
         "it is right for small scores, but not for large ones. From each head's scores, subtract its own largest.",
     )
+    q, keys, values = _random((6, 4), (2, 3, 4), (2, 3, 4))
+    require(
+        np.allclose(_called(attention, q, keys, values, 0.7), _attention(q, keys, values, 0.7, ()), atol=1e-4),
+        "it is right for 2 KV heads, but not for 3. Take every size from the arguments' shapes.",
+    )
     _runs_in("llama", attention=attention)
 
 
@@ -134,15 +139,20 @@ def _flat(*arrays: np.ndarray) -> np.ndarray:
     return np.concatenate([x.ravel() for x in arrays])
 
 
+def _flat_step(*arguments: Any) -> np.ndarray:
+    return _flat(*_step(*arguments))
+
+
 @exercise
 def check_delta_step(delta_step: Op) -> None:
-    memory, q, k, v = _random((4, 3), (4,), (4,), (3,))
-    arguments, mine = (q, k / np.linalg.norm(k), v, 0.8, 0.6), memory.copy()
-    out, new_memory = pair(delta_step(mine, *arguments), "the output, and then the new memory")
-    given = _flat(shaped(out, (3,), "the output, which comes first,"), shaped(new_memory, (4, 3), "the new memory"))
     otherwise = "In this order: fade, find the error of what k reads, add outer(k, beta * error), and read with q."
-    diagnose(given, lambda slips: _flat(*_step(memory, *arguments, slips)), STEP_SLIPS, otherwise)
-    require(np.array_equal(mine, memory), "the numbers are right, but `*=` or `+=` changed the caller's memory.")
+    for shape, decay, beta in [((4, 3), 0.8, 0.6), ((2, 5), 0.3, 0.9)]:
+        memory, q, k, v = _random(shape, shape[:1], shape[:1], shape[1:])
+        arguments, mine = (q, k / np.linalg.norm(k), v, decay, beta), memory.copy()
+        out, new = pair(delta_step(mine, *arguments), "the output, and then the new memory")
+        given = _flat(shaped(out, shape[1:], "the output, which comes first,"), shaped(new, shape, "the new memory"))
+        diagnose(given, partial(_flat_step, memory, *arguments), STEP_SLIPS, f"With {decay=} and {beta=}. {otherwise}")
+        require(np.array_equal(mine, memory), "the numbers are right, but `*=` or `+=` changed the caller's memory.")
 
 
 DELTA_SLIPS = STEP_SLIPS | {
@@ -190,6 +200,7 @@ def check_delta_rule(delta_rule: Op) -> None:
         (1, 1, 1, "This is for one token and one head. Follow the four steps of the exercise in their order."),
         (1, 2, 6, "It is right for one head, but not for several. Is each length taken over the last axis alone?"),
         (3, 2, 6, "It is right for one token, but not for several. Is each length taken over the last axis alone?"),
+        (1, 2, 4, "It is right when 3 value heads share a key head, but not when 2 do. A group has H // G."),
     ]:
         by_key, by_value, gates = (tokens, key_heads, 7), (tokens, heads, 5), (tokens, heads)
         inputs = _random(by_key, by_key, by_value, gates, gates, (heads,), (heads,), (heads, 7, 5))
@@ -208,7 +219,7 @@ ROUTE_SLIPS = {
     "softmax": 'it takes a softmax even when `scoring` is "sigmoid".',
     "sigmoid": 'it takes a sigmoid even when `scoring` is "softmax".',
     "no bias": "the bias plays no part in the choice. Choose by score + bias.",
-    "bias on logits": "the bias is added to the logits. It should be added to the scores, after the sigmoid.",
+    "bias on logits": "the bias is added to the logits. It should be added to the scores that they give.",
     "bias in shares": "the bias has got into the shares. It sways only the choice; shares come from the scores.",
     "not renormalised": "the chosen experts' shares should be divided by their sum, so that they add up to 1.",
     "softmax again": "the shares are a softmax of the chosen scores. Just divide those scores by their sum.",
@@ -229,16 +240,17 @@ def share_of_each_expert(logits: np.ndarray, top_k: int, scoring: str, bias: np.
 @exercise
 def check_route(route: Op) -> None:
     tokens, bias = _random((12, 7), (7,))
-    for scoring, strength in [("softmax", 0), ("sigmoid", 0), ("sigmoid", 0.3)]:
+    for scoring, strength, top_k in [("softmax", 0, 3), ("sigmoid", 0, 2), ("sigmoid", 0.3, 3), ("softmax", 0.1, 4)]:
         given = np.zeros(tokens.shape)
         for logits, row in zip(tokens, given, strict=True):
-            routed = _called(route, logits, 3, scoring, strength * bias)
+            routed = _called(route, logits, top_k, scoring, strength * bias)
             chosen, shares = pair(routed, "the chosen experts, and then their shares")
-            shaped(chosen, (3,), "the list of chosen experts")
+            shaped(chosen, (top_k,), f"with {top_k=}, the list of chosen experts")
             require(np.asarray(chosen).dtype.kind in "iu", "the chosen experts come first, and are whole numbers.")
-            row[np.asarray(chosen)] = shaped(shares, (3,), "the list of shares")
-        otherwise = f"This is for {scoring} {'with' if strength else 'without'} a bias. Is shares[i] for chosen[i]?"
-        diagnose(given, partial(share_of_each_expert, tokens, 3, scoring, strength * bias), ROUTE_SLIPS, otherwise)
+            row[np.asarray(chosen)] = shaped(shares, (top_k,), "the list of shares")
+        otherwise = f"This is for {scoring} {'with' if strength else 'without'} a bias. "
+        otherwise += "Do a softmax's scores add up to 1 before the bias is added? Is shares[i] for chosen[i]?"
+        diagnose(given, partial(share_of_each_expert, tokens, top_k, scoring, strength * bias), ROUTE_SLIPS, otherwise)
     _runs_in("laguna", route=route)
 
 

@@ -21,7 +21,7 @@ ACROSS_DEVICES = 1e-3  # the simulator's `math` works in float64, which shows wh
 PLAIN_WORDS = {
     "_Watched": "this uses a whole array or row, but a kernel works on one number at a time. Index it down to one.",
     "Dim3": "`threadIdx`, `blockIdx`, `blockDim` and `gridDim` each have three axes. Take one, as in `threadIdx.x`.",
-    "math range error": "`math.exp` overflows, where a GPU would give infinity. Its argument is far above 0.",
+    "math range error": "`math.exp` overflows, where a GPU would give infinity. Subtract the highest value first.",
     "must be a sequence of integers": "the sizes of a launch must be whole numbers. To divide those, use //.",
     "'NoneType' and": "something here is None. A device function must `return` its result.",
     "and 'NoneType'": "something here is None. A device function must `return` its result.",
