@@ -1,13 +1,14 @@
 """The page that steps through a trace, in a real browser."""
 
 import pytest
-from browser import chromium
+from browser import PHONE, chromium, in_view, screen
 from selenium.webdriver import ActionChains, Keys
 from trace_tools import SAMPLE, read, write
 
 from refimpl.conformance.pagers.judge import Judge
 from refimpl.conformance.pagers.trace_format import open_trace
 from refimpl.conformance.pagers.trace_page import write_page
+from refimpl.paging.page_table import PageTable
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +34,18 @@ def texts(window, selector):
     return window.execute_script(
         "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)", selector
     )
+
+
+def opening(table, chunks):
+    """The trace of a text of so many chunks, with no reselect."""
+    sizes = {name: getattr(table, name) for name in ("blocks", "chunk", "sinks", "tail")}
+    lines = [{"format": "kvflash-trace", "version": 1, **sizes}]
+    for position in range(0, chunks * table.chunk, table.chunk):
+        events = table.append(table.chunk)
+        lines += [
+            {"event": kind, "position": position, "chunk": chunk, "block": block} for kind, chunk, block in events
+        ]
+    return lines
 
 
 def press(window, key):
@@ -85,6 +98,25 @@ def test_the_users_text_stays_text(window, show):
     window.find_elements("css selector", "#chunks tr")[2].click()
     assert texts(window, "#text") == texts(window, "#title") == [markup]
     assert window.title == "A kvflash trace" and not window.find_elements("tag name", "img")
+
+
+def test_a_chunk_with_no_score_shows_a_dash(window, show):
+    table = PageTable(blocks=6, chunk=4, sinks=1, tail=2)
+    lines = opening(table, chunks=8)
+    show([*lines, {"event": "reselect", "position": 32, "scores": [0, None, 1, 2, 3, 0, 0, 0]}])
+    press(window, Keys.END)
+    assert texts(window, ".score")[1:5] == ["\N{EN DASH}", "1.00", "2.00", "3.00"]
+
+
+@pytest.mark.parametrize("size", [(1280, 860), PHONE], ids=["desktop", "phone"])
+def test_a_click_shows_the_text_however_long_the_trace(window, show, size):
+    lines = opening(PageTable(blocks=100, chunk=4, sinks=1, tail=2), chunks=400)
+    with screen(window, *size):
+        show([*lines, *({"event": "text", "chunk": chunk, "text": f"words of {chunk}"} for chunk in range(400))])
+        press(window, Keys.END)
+        for selector, number, chunk in [("#host button", 199, 200), ("#pool button", 0, 0), ("#chunks tr", 390, 390)]:
+            window.find_elements("css selector", selector)[number].click()
+            assert texts(window, "#text") == [f"words of {chunk}"] and in_view(window, "#text"), selector
 
 
 def test_a_wrong_trace_opens_at_its_wrong_line(window, show):
