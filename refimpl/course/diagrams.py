@@ -32,7 +32,10 @@ def flow(title: str, grid: Sequence[Sequence[str]], paths: str, orange: Collecti
         ends = {"patchA": boxes[source].get_bbox_patch(), "patchB": boxes[target].get_bbox_patch()}
         arrow = {"arrowstyle": "-|>", "color": "0.3", "connectionstyle": route} | ends
         axes.annotate("", place[target], place[source], arrowprops=arrow)
-    show()
+    steps = (
+        " to ".join(" ".join(boxes[name].get_text().split()) for name in path.split(">")) for path in paths.split()
+    )
+    show(f"{title}. Arrows lead from {'; from '.join(steps)}")
 
 
 def matrices(panels: dict[str, np.ndarray], rows: Sequence[str], columns: Sequence[str]) -> None:
@@ -45,4 +48,4 @@ def matrices(panels: dict[str, np.ndarray], rows: Sequence[str], columns: Sequen
         axes.set_title(title, size=10)
         axes.set_xticks(range(len(columns)), columns, size=8)
         axes.set_yticks(range(len(rows)), rows)
-    show()
+    show(f"Matrices with the columns {', '.join(columns)}: {'; '.join(panels)}")

@@ -194,7 +194,7 @@ def _guesses_asked_for(chunk: int, tau: int, start: int, count: int) -> dict[int
             asked[len(context)] = n
             return []
 
-    settings = POOL | {"pool": 6 * chunk, "chunk": chunk}
+    settings: dict[str, Any] = POOL | {"pool": 6 * chunk, "chunk": chunk}
     context = Context(tiny_model("llama"), **settings, tau=tau, proposer=Listening(), gate=None)
     context.feed(random_text(start))
     list(context.generate(count + chunk, stop=[]))  # so that the end of the reply is never the limit

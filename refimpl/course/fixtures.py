@@ -11,7 +11,9 @@ from refimpl.models.load import load_model
 from refimpl.models.model import Model
 from refimpl.support.errors import KVFlashError
 
-CLONE = Path(__file__).parents[2]
+CLONE = Path(__file__).parents[2]  # or, in an installed package, the folder that holds it
+_INSTALLED = Path(__file__).with_name("checkpoints")  # setup.py puts the tests' folder here
+CHECKPOINTS = _INSTALLED if _INSTALLED.is_dir() else CLONE / "tests" / "fixtures" / "models"
 TOLERANCE = 1e-3  # on logits of about 1, as in the tests. Rounding stays well below it, and a mistake far above
 
 
@@ -42,8 +44,9 @@ class Fixture(NamedTuple):
 
 
 def load_fixture(name: str) -> Fixture:
-    folder = CLONE / "tests" / "fixtures" / "models" / name
+    folder = CHECKPOINTS / name
     if not folder.is_dir():
-        raise KVFlashError(f"there is no {folder}; these lessons need a clone, installed with `pip install -e`")
+        names = ", ".join(sorted(each.name for each in CHECKPOINTS.glob("*")))
+        raise KVFlashError(f"there is no fixture {name!r} in {CHECKPOINTS}, which has: {names}")
     with np.load(folder / "expected.npz") as expected:
         return Fixture(load_model(folder), expected["ids"].tolist(), expected["logits"], expected["layers"])

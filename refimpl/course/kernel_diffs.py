@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+from collections.abc import Sequence
 from pathlib import Path
 
 import cuda_kernels
@@ -12,12 +13,15 @@ OPS = Path(cuda_kernels.__file__).parent / "ops"
 CONTEXT = 3  # unchanged lines on each side of a change
 
 
-def show_rung(ladder: str, number: int, whole: bool = False) -> None:
+def show_rung(ladder: str, number: int, whole: bool = False, only: Sequence[str] = ()) -> None:
     """Rung `number` of the folder `cuda_kernels/ops/{ladder}`, as a difference from the rung below it.
 
-    The first rung is shown `whole`. So should one be that keeps little of the last.
+    The first rung is shown `whole`. So should one be that keeps little of the last. `only` names the functions
+    to show, in place of either.
     """
-    if whole or number == 1:
+    if only:
+        show_source(rung_functions(ladder, number, only))
+    elif whole or number == 1:
         show_source(rung_code(ladder, number))
     else:
         show_source(rung_diff(ladder, number), language="diff")
@@ -28,6 +32,17 @@ def rung_code(ladder: str, number: int) -> str:
     path = _rung_file(ladder, number)
     docstring, code = _parts(path)
     return "\n".join([f"# {ladder}/{path.name}", *docstring, "", *code])
+
+
+def rung_functions(ladder: str, number: int, names: Sequence[str]) -> str:
+    """These functions of the rung's file, with their decorators, in the order given."""
+    path = _rung_file(ladder, number)
+    source, functions = path.read_text(encoding="utf-8"), {}
+    for each in ast.parse(source).body:
+        if isinstance(each, ast.FunctionDef):
+            first = min((decorator.lineno for decorator in each.decorator_list), default=each.lineno)
+            functions[each.name] = "\n".join(source.splitlines()[first - 1 : each.end_lineno])
+    return f"# from {ladder}/{path.name}\n" + "\n\n\n".join(functions[name] for name in names)
 
 
 def rung_diff(ladder: str, number: int) -> str:

@@ -144,7 +144,7 @@ def check_combine_kernel(kernel: Kernel, trial: Trial) -> None:
         hint = next((words for words, result in mistakes.items() if close(out[0], result).all()), hint)
         trial.compare("out", out, np.einsum("hsk,hskd->hd", weights, values) / mass.sum(axis=1)[:, None], hint)
 
-    log_mass = np.float32([[1000, 0, 1, -500], [-500, 0, 1, 1000], [0, 1000, 1, 2]])
+    log_mass = np.array([[1000, 0, 1, -500], [-500, 0, 1, 1000], [0, 1000, 1, 2]], np.float32)
     mixed, out = np.random.default_rng(0).standard_normal((3, 4, SIZE), np.float32), unwritten(3, SIZE)
     trial.launch(kernel, 3, SIZE, mixed, log_mass, out)
     hint = "There are 4 splits here, and their log masses lie 1,000 apart. Subtract the highest of them all."

@@ -2,6 +2,9 @@
 
 import ast
 import io
+import json
+import sys
+import textwrap
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
@@ -10,20 +13,35 @@ from refimpl.course import model_exercises
 from refimpl.course.fixtures import CLONE, TOLERANCE, Fixture
 from refimpl.course.swapping import Op, swapped_in
 
-LESSON_OF = {"attention": 1, "rope": 2, "delta_rule": 4, "route": 5, "rows_to_read": 6}
+LESSON_OF = {
+    "attention": "01_one_token",
+    "rope": "02_rope",
+    "delta_rule": "04_gated_deltanet",
+    "route": "05_experts",
+    "rows_to_read": "06_windows_and_sharing",
+}
 
 
-def my_ops(folder: Path = CLONE / "tutorials" / "models") -> dict[str, Op]:
-    """Read each op from its lesson's file, and keep those that pass their checks."""
-    ops: dict[str, Any] = {}
-    for name, number in LESSON_OF.items():
-        (lesson,) = folder.glob(f"{number:02}_*.py")
-        with redirect_stdout(io.StringIO()):
-            op = _definitions_in(lesson).get(name)
-            verdict = getattr(model_exercises, f"check_{name}")(op) if op else f"Not yet: write {name}."
-        if verdict == "Right.":
-            ops[name] = op
-        print(f"{name:13}", "is yours" if name in ops else f"is ours, as lesson {number}'s check says: {verdict}")
+def my_ops(folder: Path | None = None) -> dict[str, Op]:
+    """Read each op from its lesson's script or notebook, and keep those that pass their checks.
+
+    With no `folder`, it looks beside the running lesson, and then in the clone.
+    """
+    script = getattr(sys.modules["__main__"], "__file__", None)  # a notebook has none, and runs in its own folder
+    folders = [folder] if folder else [Path(script).parent if script else Path(), CLONE / "tutorials" / "models"]
+    ops: dict[str, Op] = {}
+    for name, stem in LESSON_OF.items():
+        files = [Path(each, stem + suffix).resolve() for each in folders for suffix in (".py", ".ipynb")]
+        verdicts = []
+        for lesson in filter(Path.exists, dict.fromkeys(files)):
+            with redirect_stdout(io.StringIO()):
+                op = _definitions_in(lesson).get(name)
+                verdicts.append(getattr(model_exercises, f"check_{name}")(op) if op else f"Not yet: write {name}.")
+            if op and verdicts[-1] == "Right.":
+                ops[name] = op
+                break
+        why = f"lesson {int(stem[:2])}'s check says: {verdicts[0]}" if verdicts else f"{stem} is not in this folder"
+        print(f"{name:13}", "is yours" if name in ops else f"is ours, as {why}")
     return ops
 
 
@@ -36,9 +54,30 @@ def compare(fixture: Fixture, ops: dict[str, Op]) -> bool:
     return bool(error <= TOLERANCE)
 
 
+def _source_of(lesson: Path) -> str:
+    """A notebook becomes a script, with comments for its prose and for any cell that is not plain Python."""
+    text = lesson.read_text(encoding="utf-8")
+    if lesson.suffix == ".py":
+        return text
+    cells = []
+    for cell in json.loads(text)["cells"]:
+        source = "".join(cell["source"])
+        is_python = cell["cell_type"] == "code" and _parses(source)
+        cells.append(source if is_python else textwrap.indent(source, "# "))
+    return "\n".join(cells)
+
+
+def _parses(source: str) -> bool:
+    try:
+        ast.parse(source)
+    except SyntaxError:  # such as `%pip install`
+        return False
+    return True
+
+
 def _definitions_in(lesson: Path) -> dict[str, Any]:
     """Run a lesson's imports and functions, and what its exercise assigns, but none of its experiments."""
-    source, names = lesson.read_text(encoding="utf-8"), dict[str, Any]()
+    source, names = _source_of(lesson), dict[str, Any]()
     exercise_line = source[: max(source.find("## Exercise"), 0)].count("\n")
     for statement in ast.parse(source, lesson).body:
         in_the_answer = isinstance(statement, ast.Assign) and statement.lineno > exercise_line

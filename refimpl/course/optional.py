@@ -1,10 +1,14 @@
 """For the cells that need the real SmolLM2 or a GPU. Each runs if it can, and otherwise says why not."""
 
 import os
+import shutil
 import subprocess
 import sys
 import warnings
+from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from refimpl.checkpoints.hub import SMOLLM
 from refimpl.models.load import load_model
@@ -20,6 +24,22 @@ def real_model() -> Model | None:
     if isinstance(weights, str) and Path(weights).with_name("tokenizer.json").exists():
         return load_model(Path(weights).parent)
     print(f"Skipped: this cell needs {SMOLLM}, which is not on this machine. `kvflash demo` downloads it.")
+    return None
+
+
+def call_on_a_gpu(function: Callable[..., Any], *arguments: Any) -> Any:
+    """What a lesson's function returns in a process with the real `cuda`, or None if there is no GPU."""
+    if shutil.which("nvidia-smi") and find_spec("numba_cuda"):
+        from cuda_kernels import OLDEST_CARD
+        from refimpl.course.grading.kernel_hardware import Job, on_hardware  # it imports Numba, which is slow
+
+        report = on_hardware(Job([], [(function, arguments)], OLDEST_CARD))
+        if report.failure:
+            raise RuntimeError(report.failure)
+        if report.card:
+            print(f"On the {report.card}:")
+            return report.results[0]
+    print("Skipped: this cell needs an NVIDIA GPU, and the extra `cu13` or `cu12`.")
     return None
 
 

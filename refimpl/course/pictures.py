@@ -13,7 +13,7 @@ from typing import Any
 try:
     import matplotlib.pyplot as plt
 except ModuleNotFoundError:
-    raise SystemExit("The lessons draw with matplotlib. In the clone, run: pip install -e '.[tutorials]'") from None
+    raise SystemExit("The lessons draw with matplotlib. Run: pip install matplotlib") from None
 
 PROTECTED, RESIDENT, HOST, MARKED = "#f6c177", "#a9d0f0", "#e6e6e6", "#c0392b"
 
@@ -23,16 +23,32 @@ def canvas(height: float = 3.2, columns: int = 1, rows: int = 1, **options: Any)
     return plt.subplots(rows, columns, figsize=(8.5, height), layout="constrained", **options)[1]
 
 
-def show() -> None:
-    """In a notebook or a window. With no screen, in a file."""
+def show(description: str = "") -> None:
+    """In a notebook or a window. With no screen, in a file.
+
+    The `description` is for a reader who cannot see the picture. By default it is made of the picture's own labels.
+    """
     figure = plt.gcf()
-    if "inline" in plt.get_backend() or figure.canvas.required_interactive_framework:
+    description = description or _described(figure)
+    if "inline" in plt.get_backend():
+        sys.modules["IPython.display"].display(figure, metadata={"alt": description})
+    elif figure.canvas.required_interactive_framework:
         plt.show()
         return
-    path = _next_file(".png")
-    figure.savefig(path, dpi=100)
+    else:
+        path = _next_file(".png")
+        figure.savefig(path, dpi=100, metadata={"Description": description})
+        print(f"There is no screen, so the picture is in {path}")
     plt.close(figure)
-    print(f"There is no screen, so the picture is in {path}")
+
+
+def _described(figure: Any) -> str:
+    sentences = []
+    for axes in figure.axes:
+        labels = " against ".join(filter(None, [axes.get_ylabel(), axes.get_xlabel()]))
+        legend = [text.get_text() for text in axes.get_legend().get_texts()] if axes.get_legend() else []
+        sentences += [axes.get_title(), labels, ", ".join(legend)]
+    return ". ".join(" ".join(each.split()).rstrip(".") for each in dict.fromkeys(sentences) if each)
 
 
 def show_page(page: str, height: int = 560) -> None:

@@ -1,7 +1,8 @@
 """The checks of the exercises in which the learner writes a property test: it is graded by the bugs that it catches."""
 
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 
 from hypothesis import is_hypothesis_test
 
@@ -21,28 +22,36 @@ def failure_of(test: Test) -> Exception | None:
     return None
 
 
-def _grade(test: Test, bugs: list[str]) -> None:
-    require(is_hypothesis_test(test), "the test needs @given above it.")
-    if error := failure_of(test):
+def grade(failure_with: Callable[[str | None], Exception | None], hints: Mapping[str, str]) -> None:
+    """`failure_with(bug)` runs the test under that bug, or under none. `hints` has one for each bug."""
+    if error := failure_with(None):
         words = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": ")
         example = textwrap.indent("\n".join(getattr(error, "__notes__", [])), "    ", lambda line: True)
         raise AssertionError(f"it fails with no bug planted. {words}{learners_line(error)}\n{example}".rstrip())
 
     missed = []
-    for name in bugs:
-        with planted(name):
-            missed += [] if failure_of(test) else [name]
+    for name in hints:
+        missed += [] if failure_with(name) else [name]
         print(f"{'MISSED' if name in missed else 'caught'}: {name}")
     if missed:
-        score = f"it catches {len(bugs) - len(missed)} of {len(bugs)} planted bugs."
-        raise AssertionError(f'{score} The first that it misses is "{missed[0]}".\n    {BUGS[missed[0]].hint}')
+        score = f"it catches {len(hints) - len(missed)} of {len(hints)} planted bugs."
+        raise AssertionError(f'{score} The first that it misses is "{missed[0]}".\n    {hints[missed[0]]}')
+
+
+def _grade_on_the_engine(test: Test, bugs: list[str]) -> None:
+    def failure_with(bug: str | None) -> Exception | None:
+        with planted(bug) if bug else nullcontext():
+            return failure_of(test)
+
+    require(is_hypothesis_test(test), "the test needs @given above it.")
+    grade(failure_with, {name: BUGS[name].hint for name in bugs})
 
 
 @exercise
 def check_relocation_property(test: Test) -> None:
-    _grade(test, PLACEMENT_BUGS)
+    _grade_on_the_engine(test, PLACEMENT_BUGS)
 
 
 @exercise
 def check_pooled_is_full_property(test: Test) -> None:
-    _grade(test, CACHE_BUGS)
+    _grade_on_the_engine(test, CACHE_BUGS)

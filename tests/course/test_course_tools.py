@@ -1,5 +1,6 @@
 """What the lessons stand on: verdicts, the learner's ops in the real models, and the planted bugs."""
 
+import json
 import runpy
 import shutil
 import sys
@@ -90,6 +91,17 @@ def test_ops_are_read_from_a_lesson_without_running_its_experiments(tmp_path, ca
     assert list(my_ops(lessons)) == ["rope"]
     printed = capsys.readouterr().out
     assert printed.startswith("attention ") and "lesson 5's check says: Not yet: the numbers are wrong" in printed
+
+
+@pytest.mark.slow
+def test_ops_are_read_from_the_notebooks_beside_a_notebook(tmp_path, monkeypatch):
+    solution = (MODELS / "solutions" / "05_experts.py").read_text(encoding="utf-8")
+    cells = [("code", "%pip install matplotlib"), ("markdown", "## Exercise\nWrite it."), ("code", solution)]
+    notebook = {"cells": [{"cell_type": kind, "source": text.splitlines(keepends=True)} for kind, text in cells]}
+    (tmp_path / "05_experts.ipynb").write_text(json.dumps(notebook))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(sys.modules["__main__"], "__file__", raising=False)
+    assert list(my_ops()) == ["route"]
 
 
 @pytest.mark.slow

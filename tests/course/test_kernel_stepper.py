@@ -10,7 +10,6 @@ pytest.importorskip("selenium")
 from browser import chromium  # noqa: E402
 from selenium.webdriver import Keys  # noqa: E402
 from selenium.webdriver.common.by import By  # noqa: E402
-from site_tools import lesson_page  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +31,8 @@ def texts(elements):
     return [element.get_attribute("textContent").strip() for element in elements]
 
 
-def test_a_tree_sum_barrier_by_barrier(window, tmp_path):
-    window.get(lesson_page("kernels/04_*.py", tmp_path).as_uri())
+def test_a_tree_sum_barrier_by_barrier(window, site):
+    window.get((site / "tutorials/kernels/04_qk_scores.html").as_uri())
     with stepper(window, 0) as find:
         sums = list(range(32))
         assert texts(find("#what")) == ["Step 1 of 6: from the start to barrier 1."]
@@ -60,8 +59,8 @@ def test_a_tree_sum_barrier_by_barrier(window, tmp_path):
         assert texts(find("#what"))[0].startswith("Step 4 of 6") and not find(".race")
 
 
-def test_a_race_is_shown_inside_a_folded_answer(window, tmp_path):
-    window.get(lesson_page("kernels/02_*.py", tmp_path).as_uri())
+def test_a_race_is_shown_inside_a_folded_answer(window, site):
+    window.get((site / "tutorials/kernels/02_cooperation.html").as_uri())
     with stepper(window, 0) as find:
         assert texts(find("#name")) == ["reverse"] and not find(".race")
     window.find_element(By.XPATH, "//details[.//iframe]/summary").click()

@@ -1,19 +1,25 @@
-"""A lesson's page on the site, in a real browser: its folds, its links, and the trace stepper in it."""
+"""The site in a real browser, opened from its folder: a lesson's page, its notebook, search, phones and the dark."""
 
+import io
 import json
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
 
+import numpy as np
 import pytest
-from browser import chromium
+from browser import PHONE, chromium, dark_system, in_view, screen
+from matplotlib.image import imread
 from selenium.webdriver import Keys
 from selenium.webdriver.common.by import By
-from site_tools import lesson_page
+from selenium.webdriver.support.wait import WebDriverWait
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def page(tmp_path_factory):
-    return lesson_page("paging/02_*.py", tmp_path_factory.mktemp("site"))
+def page(site):
+    return site / "tutorials/paging/02_page_table.html"
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +29,16 @@ def browser():
 
 
 @pytest.fixture
-def window(browser, page):
-    browser.get(page.as_uri())
+def tab(browser):
     yield browser
     browser.switch_to.default_content()
     assert browser.get_log("browser") == []
+
+
+@pytest.fixture
+def window(tab, page):
+    tab.get(page.as_uri())
+    return tab
 
 
 def texts(window, selector):
@@ -45,6 +56,7 @@ def test_an_answer_is_hidden_until_it_is_opened(window):
 def test_a_picture_is_shown_and_its_code_is_not(window):
     picture = window.find_element(By.CSS_SELECTOR, "article img")
     assert picture.is_displayed() and picture.get_property("naturalWidth") > 500
+    assert "Which chunk each block holds" in picture.get_attribute("alt")
     assert "def in_block" not in texts(window, "article")[0]
     window.find_element(By.CSS_SELECTOR, "details.quote > summary").click()
     assert "def in_block" in texts(window, "article")[0]
@@ -81,3 +93,86 @@ def test_the_notebook_has_the_stepper_and_the_folds_too(page):
     cells = json.loads(page.with_suffix(".ipynb").read_text(encoding="utf-8"))["cells"]
     assert sum("srcdoc=" in str(cell.get("outputs")) for cell in cells) == 1
     assert sum(cell["metadata"]["jupyter"]["outputs_hidden"] for cell in cells) == 4
+
+
+def links_in(notebook):
+    prose = [cell["source"] for cell in json.loads(notebook.read_bytes())["cells"] if cell["cell_type"] == "markdown"]
+    return re.findall(r"\]\((?!http)([^)#]+\.\w+)", "".join(map("".join, prose)))
+
+
+def test_a_notebooks_links_lead_to_notebooks_and_pages(site):
+    links = {(book.parent / link).resolve() for book in site.rglob("*.ipynb") for link in links_in(book)}
+    not_built = {link for link in links if link.suffix == ".ipynb" and not link.exists()}  # this site has few lessons
+    assert [link for link in links - not_built if not link.exists()] == [] and len(links - not_built) > 5
+    scripts = [Path(__file__).parents[2] / link.relative_to(site).with_suffix(".py") for link in not_built]
+    assert scripts and all(script.exists() for script in scripts)
+
+
+def test_the_notebook_is_downloaded_and_its_links_lead_back_to_the_site(window, page, tmp_path):
+    window.execute_cdp_cmd("Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(tmp_path)})
+    window.find_element(By.LINK_TEXT, "This lesson as a notebook").click()
+    saved = tmp_path / "02_page_table.ipynb"
+    WebDriverWait(window, 60, 0.05).until(lambda _: saved.exists() and saved.stat().st_size)
+    assert window.current_url == page.as_uri()
+    built = links_in(page.with_suffix(".ipynb"))
+    assert [Path(urlsplit(link).path) for link in links_in(saved)] == [
+        (page.parent / link).resolve().with_suffix(".html") for link in built
+    ]
+
+
+def test_search_finds_a_lesson_with_no_server(window):
+    window.find_element(By.CSS_SELECTOR, ".md-search__input").send_keys("page table")
+    found = WebDriverWait(window, 60, 0.1).until(lambda _: texts(window, ".md-search-result__link h1"))
+    assert "2. The page table" in found[:3]
+
+
+def test_the_home_page_opens_with_the_course(tab, site):
+    with screen(tab, *PHONE):
+        tab.get((site / "index.html").as_uri())
+        assert in_view(tab, ".md-button--primary")
+    first = min((Path(__file__).parents[2] / "tutorials/models").glob("[0-9]*.py"))
+    link = tab.find_element(By.LINK_TEXT, "Begin the course").get_attribute("href")
+    assert link == (site / "tutorials/models" / first.with_suffix(".html").name).as_uri()
+
+
+def test_formulas_are_typeset_and_no_page_loads_from_the_network(tab, site):
+    tab.get((site / "tutorials/kernels/04_qk_scores.html").as_uri())
+    formula = tab.find_element(By.CSS_SELECTOR, "math[display=block]")
+    assert formula.size["height"] > 10 and "cos" in formula.text
+    assert not re.search(r"\\frac|\$", texts(tab, "article")[0])
+    loads = re.compile(r'<(?:script|link|img)\b[^>]*"(?:https?:)?//')
+    assert [page for page in site.rglob("*.html") if loads.search(page.read_text(encoding="utf-8"))] == []
+
+
+@pytest.mark.parametrize("lesson", ["paging/02_page_table", "kernels/02_cooperation"])
+def test_on_a_phone_nothing_is_shrunk_past_reading(tab, site, lesson):
+    fits = "return document.documentElement.scrollWidth <= innerWidth"
+    with screen(tab, *PHONE):
+        tab.get((site / f"tutorials/{lesson}.html").as_uri())
+        picture = tab.find_element(By.CSS_SELECTOR, "article img")
+        assert picture.size["width"] > 0.75 * picture.get_property("naturalWidth") and tab.execute_script(fits)
+        assert picture.find_element(By.XPATH, "..").get_attribute("href") == picture.get_attribute("src")
+        tab.switch_to.frame(tab.find_element(By.TAG_NAME, "iframe"))
+        parts = tab.find_elements(By.CSS_SELECTOR, "main section, #ledger")
+        assert tab.execute_script(fits) and min(part.size["width"] for part in parts) > 2 / 3 * PHONE[0]
+
+
+def test_a_dark_system_darkens_the_page_its_pictures_and_its_steppers(tab, page, site):
+    def drawn(selector):
+        """Its pixels inside any border, once it shows something. A frame is not painted until it is in view."""
+        shot = tab.find_element(By.CSS_SELECTOR, f"article {selector}").screenshot_as_png
+        pixels = imread(io.BytesIO(shot))[3:-3, 3:-3, :3]
+        return [pixels] if np.ptp(pixels) > 0.2 else None
+
+    def brightness():
+        shots = []
+        for address, selectors in [(page, ["h1", "img", "iframe"]), (kernels, ["iframe"])]:
+            tab.get(address.as_uri())
+            for selector in selectors:
+                shots += WebDriverWait(tab, 60, 0.1).until(lambda _, selector=selector: drawn(selector))
+        return [np.median(shot) for shot in shots]
+
+    kernels = site / "tutorials/kernels/02_cooperation.html"
+    assert min(brightness()) > 0.7
+    with dark_system(tab):
+        assert max(brightness()) < 0.3

@@ -1,14 +1,17 @@
 """Every lesson runs as a learner would run it, every solution passes, and wrong answers get their hints."""
 
+import compileall
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from tiny_checkpoints import SMOLLM
+from PIL import Image
+from tiny_checkpoints import FIXTURES, SMOLLM
 
 from refimpl import load_model
 
@@ -31,7 +34,7 @@ def printed_by(script, folder, **variables):
 @each_lesson
 def test_a_lesson_has_its_parts_and_its_solution(lesson):
     source = lesson.read_text(encoding="utf-8")
-    assert all(part in source for part in ["?**", "**Predict.**", "show()", "## Break it", "## Exercise"])
+    assert all(part in source for part in ["?**", "**Predict.**", "show(", "## Break it", "## Exercise"])
     assert [link for link in re.findall(r"\]\((\.[^)#]+)", source) if not (lesson.parent / link).exists()] == []
     assert (lesson.parent / "solutions" / lesson.name).exists()
     assert re.findall(r"^# ## (.*)", source, re.MULTILINE)[-1] == "Read next" and "](../../" in source
@@ -45,6 +48,22 @@ def test_the_index_lists_every_lesson_in_order():
         assert in_part == [lesson for lesson in LESSONS if lesson.parent == part]
 
 
+def test_the_glossary_leads_to_lessons_and_each_part_leads_to_it():
+    links = re.findall(r"\]\(([^)#]+)", (TUTORIALS / "glossary.md").read_text(encoding="utf-8"))
+    assert links and [link for link in links if not (TUTORIALS / link).exists()] == []
+    assert all("(../glossary.md)" in lesson.read_text(encoding="utf-8") for lesson in TUTORIALS.glob("*/01_*.py"))
+
+
+def test_the_lesson_on_measuring_quotes_the_manuals_figures():
+    lesson = (TUTORIALS / "kernels/09_measuring.py").read_text(encoding="utf-8")
+    manual = "".join(
+        (TUTORIALS.parent / "docs" / page).read_text("utf-8") for page in ("performance.md", "quantised.md")
+    )
+    quoted = [*re.findall(r"operations, ([\d.]+)\),", lesson), "3.01", "764", "370", "200", "54.5", "51.2"]
+    for text in (lesson, manual.replace(",", "")):
+        assert len(quoted) == 11 and set(quoted) <= set(re.findall(r"\d+(?:\.\d+)?", text))
+
+
 @each_lesson
 def test_each_prediction_is_followed_by_a_folded_answer(lesson):
     cells = re.split(r"^# %%", lesson.read_text(encoding="utf-8"), flags=re.MULTILINE)
@@ -54,15 +73,42 @@ def test_each_prediction_is_followed_by_a_folded_answer(lesson):
         assert not (folded and ("**Predict.**" in cell or "\n# ## " in cell)), cell
 
 
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The files that a wheel would hold, away from the clone."""
+    folder = tmp_path_factory.mktemp("installed")
+    build = [sys.executable, "setup.py", "--quiet", "build_py", "--build-lib", folder]
+    subprocess.run(build, cwd=TUTORIALS.parent, check=True, capture_output=True)
+    compileall.compile_dir(folder, quiet=1)  # once, as pip does, and not in every lesson's process
+    return folder
+
+
+@pytest.mark.slow
+def test_an_installed_package_has_the_fixtures_and_finds_answers_beside_the_lesson(installed, tmp_path):
+    shutil.copy(TUTORIALS / "models/solutions/02_rope.py", tmp_path)
+    lines = ["from refimpl.course import fixtures, my_ops", "print(fixtures.CHECKPOINTS)", "my_ops.my_ops()"]
+    (tmp_path / "lesson.py").write_text("\n".join(lines))
+    folder, *ops = printed_by(tmp_path / "lesson.py", installed, PYTHONPATH=str(installed)).splitlines()
+    assert ops[:2] == ["attention     is ours, as 01_one_token is not in this folder", "rope          is yours"]
+    shipped, kept = ({path.relative_to(top) for path in top.rglob("*")} for top in (Path(folder), FIXTURES / "models"))
+    assert Path(folder).is_relative_to(installed) and shipped == kept
+
+
 @pytest.mark.slow
 @each_lesson
-def test_a_lesson_runs_from_any_folder_with_no_gpu_and_no_download(lesson, tmp_path):
+def test_a_lesson_runs_from_any_folder_with_no_gpu_and_no_download(lesson, installed, tmp_path):
+    """And with no clone."""
     empty = str(tmp_path / "no-models")
-    printed = printed_by(lesson, tmp_path, HF_HOME=empty, HF_HUB_CACHE=empty, CUDA_VISIBLE_DEVICES="")
+    variables = {"HF_HOME": empty, "HF_HUB_CACHE": empty, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(installed)}
+    printed = printed_by(shutil.copy(lesson, tmp_path), tmp_path, **variables)
     source = lesson.read_text(encoding="utf-8")
-    assert printed.count("Skipped") == source.count("real_model()") + source.count("run_on_a_gpu(")
+    assert printed.count("Skipped") == source.count("real_model()") + source.count("_on_a_gpu(")
     assert re.search(r"^Not yet: .*\n( .*\n)*\Z", printed, re.MULTILINE)
-    assert list(tmp_path.glob("kvflash-pictures-*/*.png"))
+    descriptions = []
+    for picture in tmp_path.glob("kvflash-pictures-*/*.png"):
+        with Image.open(picture) as image:
+            descriptions.append(image.info["Description"])
+    assert len(set(descriptions)) == len(descriptions) and min(map(len, descriptions)) > 20, descriptions
 
 
 @pytest.mark.real_model
@@ -73,7 +119,7 @@ def test_the_cells_for_the_real_model(lesson, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("lesson", [path for path in LESSONS if "run_on_a_gpu(" in path.read_text(encoding="utf-8")])
+@pytest.mark.parametrize("lesson", [path for path in LESSONS if "_on_a_gpu(" in path.read_text(encoding="utf-8")])
 def test_the_cells_for_a_gpu(lesson, tmp_path):
     pytest.importorskip("torch")
     assert "Skipped" not in printed_by(lesson, tmp_path)
@@ -81,8 +127,9 @@ def test_the_cells_for_a_gpu(lesson, tmp_path):
 
 @pytest.mark.slow
 @each_lesson
-def test_its_solution_is_right(lesson, tmp_path):
-    assert printed_by(lesson.parent / "solutions" / lesson.name, tmp_path).splitlines()[-1] == "Right."
+def test_its_solution_is_right(lesson, installed, tmp_path):
+    printed = printed_by(lesson.parent / "solutions" / lesson.name, tmp_path, PYTHONPATH=str(installed))
+    assert printed.splitlines()[-1] == "Right." and "Not yet" not in printed
 
 
 TEXT_ORDER = (TUTORIALS / "paging/solutions/04_moving_rows.py").read_text(encoding="utf-8").split("position))\n")[1]
@@ -176,6 +223,26 @@ MISTAKES = [
     slow("experts", "weights / weights.sum()", "weights", "softmax with a bias"),
     slow("laguna", "[:top_k]", "[:3]", "top_k=2"),
     slow("laguna", "routed_scale * routed", "2.5 * routed", "routed_scale=1.5"),
+    slow("text_to_reply", "logits.argmax()", "(logits + noise).argmax()", "whatever the noise"),
+    slow("text_to_reply", "(scaled[kept] +", "(np.exp(scaled[kept]) +", "not to the probabilities"),
+    slow("text_to_reply", "logits / temperature", "logits * temperature", "Divide the logits"),
+    slow("text_to_reply", "[:top_k]", "", "Only the `top_k`"),
+    slow("text_to_reply", " - chances < top_p", " <= max(top_p, chances[0]) + 1e-9", "takes the sum to `top_p`"),
+    slow("text_to_reply", "weights.sum()", "np.exp(scaled - scaled.max()).sum()", "after the temperature and top-k"),
+    slow("text_to_reply", "scaled[best] - scaled.max()", "np.minimum(scaled[best], 700)", "near 1,000"),
+    slow("measuring", "keys * kv_heads", "keys * heads", "Memory binds"),
+    slow("measuring", "(stored + in_and_out)", "stored", "Memory binds"),
+    slow("measuring", "size * kv_bytes", "size * 2", "keys=500"),
+    slow("measuring", "4 * queries * heads", "2 * queries * heads", "Arithmetic binds"),
+    slow(
+        "measuring", "max((stored + in_and_out) / memory_rate,", "((stored + in_and_out) / memory_rate +", "their sum"
+    ),
+    slow("stateful", "assert block not in self.block_of.values()", "pass", "Is a block empty"),
+    slow("stateful", "self.block_of[chunk] = block", "pass", "no bug planted"),
+    slow("your_own_engine", "-scores[chunk]", "scores[chunk]", "rule `"),
+    slow("your_own_engine", "range(self.sinks, len", "range(1, len", "sinks=2"),
+    slow("your_own_engine", 'self.log("reselect", scores=scores)', "return", "must begin with"),
+    slow("your_own_engine", "held > position - window", "held >= position - window", "attention-window"),
     slow("relocation", "np.array_equal(one, two)", "np.allclose(one, two, atol=1e-3)", "a tolerance?"),
     slow("relocation", ', "q8_0", "q4_0"', "", "quantised"),
     slow("relocation", "lookahead=True, ", "", "many recalls"),

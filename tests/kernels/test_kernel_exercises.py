@@ -196,6 +196,16 @@ def test_a_mistake_gets_its_own_hint(simulate, tmp_path, mistake):
     assert re.fullmatch(r"Not yet: .*\n( .*\n)*", said) and hint in said, said
 
 
+def test_a_weak_property_of_a_kernel_misses_just_the_bugs_that_it_should(simulate, tmp_path):
+    edits = ["[37, 14, 1, 8, 33]", "[14, 9]", "[0, -120, 120]", "[0]", ", hidden=np.nan", ""]
+    said = simulate(printed, edited("kernel_property", *edits, "attend(q, *paged(k, v)))", "result)"), tmp_path)
+    assert re.findall("MISSED: (.*)", said) == [
+        "the maximum starts at 0", "hidden rows get a weight of 0", "it stops after 8 chunks",
+        "it sums in the order of the blocks",
+    ]  # fmt: skip
+    assert "Not yet: it catches 3 of 7" in said
+
+
 @pytest.mark.parametrize(("check", "barrier"), BARRIERS)
 def test_a_kernel_without_any_one_barrier_has_a_race(simulate, tmp_path, check, barrier):
     source = solution(check)

@@ -6,7 +6,7 @@
 #
 # This lesson and the next teach CUDA from nothing, in eight small puzzles. They are written in ordinary
 # [Numba](https://nvidia.github.io/numba-cuda/), so what you learn here works outside this project too. You need only
-# Python and a little NumPy.
+# Python and a little NumPy. The [glossary](../glossary.md) lists the terms.
 #
 # You do not need a GPU. Numba has a *simulator*, which runs a kernel as plain Python, and the first cell switches it
 # on. Each exercise's check runs your kernel there. Once it is right, the check also has Numba compile it, and if this
@@ -95,7 +95,7 @@ print(check_map(add))
 
 # %% tags=["plot"]
 draw_grid(canvas(2.0), blocks=3, threads=4, elements=10)
-show()
+show("Three thread blocks of 4 threads over 10 elements. Threads 10 and 11 of the grid have no element")
 
 # %% [markdown]
 # ## Break it: two threads too many
@@ -264,7 +264,7 @@ print(check_stride_loop(scale))
 # ## Read next
 #
 # - [`cuda_kernels/ops/activations.py`](../../cuda_kernels/ops/activations.py): the engine's own maps, with their
-#   guards. Lesson 3 explains the few names in it that are not Numba's.
+#   guards. Lesson 3 introduces the names that the engine adds to Numba's.
 # - [Numba CUDA's manual](https://nvidia.github.io/numba-cuda/): "Writing CUDA Kernels" covers this lesson.
 # - Nickolls, Buck, Garland and Skadron, [Scalable Parallel Programming with
 #   CUDA](https://doi.org/10.1145/1365490.1365500), 2008: why threads come in blocks and grids.

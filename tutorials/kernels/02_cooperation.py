@@ -4,14 +4,17 @@
 # So far each thread has worked alone. But a sum, a maximum or a softmax needs numbers that other threads hold.
 # **Where does a GPU keep its data, and how do threads pass it to each other?**
 #
-# There are four places, from far and large to near and small:
+# There are five places, from far and large to near and small:
 #
 # | Place | Who can use it | On an H100 |
 # |---|---|---|
 # | Host memory, where NumPy's arrays are | the CPU | across the PCIe bus |
 # | *Global* memory, on the GPU (the *device*) | every thread | 80 GB |
+# | The *hardware cache*, which keeps recently used parts of global memory | every thread, without asking | 50 MB |
 # | *Shared* memory | one thread block | up to 227 KiB |
 # | *Registers*, which hold local variables | one thread | up to 255, of 4 bytes each |
+#
+# The hardware cache has nothing to do with a model's KV cache, which is an array in global memory.
 
 # %%
 import os
@@ -139,7 +142,8 @@ print(check_device_function(swiglu))
 # ## Shared memory and barriers
 #
 # `cuda.shared.array(shape, dtype)` gives each thread block one small, fast array that all of its threads see. The shape
-# must be a constant, and the array starts with whatever was there before, not with zeros.
+# must be a constant, and the array starts with whatever was there before, not with zeros. (Lesson 4 shows how to choose
+# a size at the launch.)
 #
 # Threads run in no fixed order, so a thread cannot just read what another is meant to have written. It must first wait
 # at a *barrier*, `cuda.syncthreads()`, which no thread of the thread block passes until all have reached it. The usual

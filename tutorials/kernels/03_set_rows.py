@@ -4,10 +4,13 @@
 # Now a real op. As a model reads a token, `set_rows` quantises that token's keys (or values) and writes them into the
 # KV cache. **It always moves the same bytes, so how can one kernel for it be several times as fast as another?**
 #
-# You need to know only this about the cache. It is a *pool* of equal *blocks*, each with room for a *chunk* of a few
+# You need to know only this about the KV cache. It is a *pool* of equal *blocks*, each with room for a *chunk* of a few
 # tokens. (A block of the pool has nothing to do with a thread block.) Each token is given a *slot*, which is row
-# `slot % chunk` of block `slot // chunk`. [The page table](../paging/02_page_table.py) chooses the slots. In the format
-# `q8_0`, each *group* of 32 numbers is stored as 32 small integers and one scale.
+# `slot % chunk` of block `slot // chunk`. [The page table](../paging/02_page_table.py) chooses the slots.
+#
+# A token has a row of `D` numbers for each of a few *KV heads*, the parts of attention that keep keys of their own. To
+# *quantise* a row in the format `q8_0`, each *group* of 32 numbers is stored as 32 small integers, its *codes*, and one
+# scale.
 
 # %%
 import os
@@ -26,40 +29,85 @@ from refimpl.course.pictures import canvas, show
 from refimpl.ops.types import Rows
 
 # %% [markdown]
-# ## From ordinary Numba to the engine's dialect
-#
-# The engine's kernels are `@cuda.jit` functions like yours, and your exercises stay in ordinary Numba. But to read the
-# engine's you need a few more names. This is all that they add, and why:
-#
-# | Ordinary Numba | In `cuda_kernels` | Why |
-# |---|---|---|
-# | `from numba import cuda` | `from cuda_kernels.dialect import cuda` | It is the same `cuda`, imported in one place, where the differences between versions and the simulator are dealt with. |
-# | `kernel[grid, block](x)` | `launch(kernel, grid, block, x)` | A token takes hundreds of launches, and Numba's own spends longer on each than most of these kernels run. This one also keeps compiled kernels on disk. |
-# | `cuda.to_device`, `cuda.device_array` | CuPy arrays, `empty(...)` | CuPy also gives the engine a memory pool and CUDA graphs. |
-# | `cuda.threadIdx.x`, `cuda.blockIdx` | `thread_index()`, `block_index()` | They tell the compiler that the number is not negative, so it drops the code that wraps a negative index around. |
-# | `@cuda.jit(device=True)` | `@device_function` | It is always inlined, so that an array passed to it can stay in registers. |
-# | `0.0`, `1.0`, `-1e30` | `ZERO`, `ONE`, `LOWEST` | A Python float is a float64, and would turn a whole sum into float64, which is slow. These are float32. |
-# | a size or a format as an argument | `@specialised def make_kernel(size)` | It makes one kernel for each value. To the compiler the value is then a constant, so it can unroll loops. |
-# | `cuda.shfl_xor_sync(0xFFFFFFFF, x, n)` | `shuffle_xor(x, n)`, `warp_sum(x)` | The same instruction for a whole warp, and lesson 2's butterfly. |
-# | nothing | `mma`, `load_matrices` and other `primitives` | Single instructions of PTX, the GPU's assembly language. Each has a twin in Python for the simulator. |
-#
 # ## What costs time
 #
+# We begin with the plainest such op, in ordinary Numba: copy a matrix of 32 rows of 32 numbers. One kernel gives each
+# row a thread, and the other gives each number a thread.
+
+
+# %%
+@cuda.jit
+def thread_per_row(x, out):
+    row = cuda.threadIdx.x
+    for column in range(x.shape[1]):
+        out[row, column] = x[row, column]
+
+
+@cuda.jit
+def thread_per_number(x, out):
+    row, column = cuda.blockIdx.x, cuda.threadIdx.x
+    out[row, column] = x[row, column]
+
+
+# %% [markdown]
 # The simulator's own speed says nothing about a GPU's, so we count. Two counts explain most of a small kernel's time:
 #
 # - **The longest chain** of loads in any one thread. A load from global memory takes hundreds of clock cycles, and a
 #   thread must wait for each that it needs. A GPU hides that *latency* by running other warps meanwhile, so work
 #   should be spread over many threads.
-# - **Requests.** A warp's 32 lanes run a load together, and the cache serves it in lines of 128 bytes. If the lanes
-#   read 32 neighbouring floats, that is one request, and the load is *coalesced*. If they read far apart, it is 32.
+# - **Requests.** A warp's 32 lanes run a load together, and the hardware cache of lesson 2 serves it in *lines* of 128
+#   bytes. If the lanes read 32 neighbouring floats, that is one request, and the load is *coalesced*. If they read far
+#   apart, it is 32.
 #
+# **Predict.** Each kernel reads all 1,024 numbers once, and a row is just one line. How many requests does each make?
+
+# %% tags=["answer"]
+matrix, counts = np.arange(1024, dtype=np.float32).reshape(32, 32), []
+for kernel, blocks in [(thread_per_row, 1), (thread_per_number, 32)]:
+    with watching() as traffic:
+        kernel[blocks, 32](matrix, np.zeros_like(matrix))
+    counts.append((traffic.requests("x"), traffic.longest_chain("x")))
+    print(f"{kernel.__name__:17} requests {counts[-1][0]:4}, longest chain {counts[-1][1]:2}")
+assert counts == [(1024, 32), (32, 1)]
+
+# %% [markdown] tags=["answer"]
+# 1,024 and 32. With a thread for each row, at each turn of the loop the 32 lanes read one *column*, which touches 32
+# lines. That is the best order for a CPU, whose one thread walks along a row, and the worst for a GPU.
+
+# %% [markdown]
 # ## A ladder of three kernels
 #
-# The engine keeps a *ladder* for this op: several kernels with the same result, with one new idea on each *rung*. Here
-# is rung 1, from its file. Begin at `run`, at the bottom, and then read the kernel above it.
+# The engine keeps a *ladder* for `set_rows`: several kernels with the same result, with one new idea on each *rung*. It
+# climbs from the first of our two copies to the second, and quantises on the way.
+#
+# Its kernels are `@cuda.jit` functions like yours, with a few helpers of their own. You only need to read those, as
+# your exercises stay in ordinary Numba. We meet them a few at a time, starting with the host code of rung 1:
 
 # %%
-show_rung("storing", 1)
+show_rung("storing", 1, only=["run"])
+
+# %% [markdown]
+# - `launch(kernel, grid, threads, x)` is `kernel[grid, threads](x)`, with less work in Python for each launch.
+# - `threads_for(n)` rounds `n` up to whole warps, and `ceil_div` divides, rounding up.
+# - `Stored` is a pair of arrays, the pool's `codes` and its `scales`. `Array` is any array on the device.
+# - A *unit* is what is stored in one go: a group, or in a format with no scales, one number.
+#
+# So there is a thread for each token and KV head. This is what it runs:
+
+# %%
+show_rung("storing", 1, only=["make_kernel"])
+
+# %% [markdown]
+# - `block_index()` and `thread_index()` are `cuda.blockIdx` and `cuda.threadIdx.x`. They also tell the compiler that
+#   the number is not negative, which saves it some checks.
+# - `@specialised` makes one kernel for each value of `kv`, so the choice among the `WRITERS` is made before compiling.
+#
+# The thread turns its slot into a `Place`, which is a block, a head and a row, and writes its units one after another.
+# Here is the writer for `q8_0`. `@device_function` is lesson 2's `@cuda.jit(device=True)`, and `GROUP` is 32. A group's
+# scale depends on its largest number, its *peak*, so the group is read twice.
+
+# %%
+show_rung("storing", 1, only=["write_q8_0", "_peak"])
 
 # %% [markdown]
 # Groups share nothing, so rung 2 gives each its own thread. Lines with `-` go, and lines with `+` come:
@@ -68,11 +116,12 @@ show_rung("storing", 1)
 show_rung("storing", 2)
 
 # %% [markdown]
-# Rung 3 has a thread for each number. A group's scale depends on its largest number, its *peak*, so the 32 threads of a
-# group must now work together. They are exactly one warp, and find the peak with the butterfly of lesson 2.
+# Rung 3 has a thread for each number, as `thread_per_number` has. The 32 threads of a group must now find its peak
+# together. They are exactly one warp, so they use lesson 2's shuffles: `warp_max` is the butterfly of your
+# `subtract_max`, and `shuffle(value, lane)` is `cuda.shfl_sync`. `WARP` is 32. Both loops are gone:
 
 # %%
-show_rung("storing", 3, whole=True)
+show_rung("storing", 3, only=["write_q8_0", "_peak"])
 
 # %% [markdown]
 # We store one token, with 2 KV heads of 64 random numbers each, in `q8_0`.
@@ -144,7 +193,8 @@ assert np.array_equal(pool[5, :, 3], x[0])
 # ## Exercise
 #
 # Write `set_rows` for float32, which needs no quantising, with a thread for each number. The grid is (tokens, KV
-# heads), and a thread block has a thread for each of a head's `D` numbers. Skip any slot that is outside the pool.
+# heads), and a thread block has a thread for each of a head's `D` numbers. Skip any slot that is outside the pool,
+# however far.
 
 
 # %%
@@ -162,7 +212,9 @@ print(check_set_rows_kernel(set_rows_kernel))
 # ## Read next
 #
 # - [`cuda_kernels/dialect.py`](../../cuda_kernels/dialect.py) and
-#   [`cuda_kernels/runtime.py`](../../cuda_kernels/runtime.py): the names in the table.
+#   [`cuda_kernels/runtime.py`](../../cuda_kernels/runtime.py): the engine's helpers.
+# - [`rung3_warp_per_group.py`](../../cuda_kernels/ops/storing/rung3_warp_per_group.py): the whole of the kernel that
+#   the engine runs.
 # - [`cuda_kernels/ops/formats.py`](../../cuda_kernels/ops/formats.py): the quantisers' arithmetic, which gives the same
 #   bytes as NumPy's. [Quantised KV](../paging/05_quantised_kv.py) explains the formats.
 # - Kwon et al., [PagedAttention](https://arxiv.org/abs/2309.06180), 2023: a KV cache in blocks, and a kernel that

@@ -16,6 +16,7 @@ import math
 import numpy as np
 from numba import cuda, float32
 
+from cuda_kernels.dialect import FLOATS
 from cuda_kernels.ops import LADDERS
 from refimpl import ops
 from refimpl.course.kernel_diffs import show_rung
@@ -111,25 +112,57 @@ assert out[0] == x.sum()
 #
 # The whole op takes `query [L, H, D]` and `summaries [N, L, G, D]`, for `L` layers, `H` query heads, `G` KV heads and
 # `N` chunks. A chunk's score is the best cosine of any head, averaged over the layers. Rung 1 follows that definition,
-# with a thread for each chunk:
+# with a thread for each chunk. It has two new names of the engine's:
+#
+# - `empty(...)` makes an array on the device, as `cuda.device_array` does.
+# - `ZERO` and `ONE` are float32. A Python `0.0` is a float64, and would turn a whole sum into float64, which is slow.
 
 # %%
 show_rung("qk", 1)
 
 # %% [markdown]
 # Each thread has a very long chain of loads, and none of them is coalesced. Rung 2 gives each cosine a whole warp. Its
-# lanes read neighbouring dimensions, and `warp_sum` joins their parts. Thread blocks cannot wait for each other, so the
-# maximum over heads has to be a second kernel: the end of a launch is the one barrier that the whole grid shares.
+# lanes read neighbouring dimensions, and `warp_sum`, which is lesson 2's butterfly, joins their parts. Thread blocks
+# cannot wait for each other, so the maximum over heads has to be a second kernel: the end of a launch is the one
+# barrier that the whole grid shares.
 
 # %%
 show_rung("qk", 2)
 
 # %% [markdown]
 # Rung 2 still fetches both vectors for every cosine. Rung 3 *reuses* them: the queries are put in shared memory once
-# for many chunks, and a summary stays in registers while all of its queries meet it.
+# for many chunks, and a summary stays in registers while all of its queries meet it. That takes two new kinds of array.
+#
+# - **Shared memory that is sized at launch,** or *dynamic* shared memory. The queries' size depends on the model, and a
+#   shape must be a constant. So the kernel asks for the shape 0, and the launch gives the bytes:
+#   `kernel[blocks, threads, stream, shared_bytes]`, where the stream is 0, the default queue of work. The array has one
+#   axis. `FLOATS` is the engine's name for its type, float32.
+# - **`cuda.local.array`** is an array private to one thread. It can live in registers if its size and indices are
+#   constants, which is why `make_kernel` takes the sizes.
+#
+# Here is the first of those by itself. One kernel reverses an array of any length that a thread block can cover.
+
 
 # %%
-show_rung("qk", 3)
+@cuda.jit
+def reverse(x, out):
+    tile, i = cuda.shared.array(0, FLOATS), cuda.threadIdx.x
+    tile[i] = x[i]
+    cuda.syncthreads()
+    out[i] = tile[len(x) - 1 - i]
+
+
+for length in (5, 12):
+    numbers, backwards = np.arange(length, dtype=np.float32), np.zeros(length, np.float32)
+    reverse[1, length, 0, numbers.nbytes](numbers, backwards)
+    assert np.array_equal(backwards, numbers[::-1])
+
+# %% [markdown]
+# In rung 3, find the barrier first. Above it, the warps fill `directions` with the queries, each divided by its length.
+# Below it, each warp loads one summary into `own`, and meets every query with it.
+
+# %%
+show_rung("qk", 3, only=["make_kernel", "run"])
 
 # %% [markdown]
 # We score 6 chunks, with one layer in which 3 query heads of 32 share a KV head. So there are 96 numbers in the
@@ -162,10 +195,13 @@ show()
 # %% [markdown]
 # ## Exercise
 #
-# Write the cosine between one query `q` and each summary `k`: `sum(q * k) / sqrt(sum(q * q) * sum(k * k))`. There is a
-# thread block for each chunk, with a thread for each of the 32 dimensions. Each thread reads its own element of `q` and
-# of `k`, and puts its three products in the three rows of `sums`. Add up all three rows as trees, as `tree_sum` does,
-# and let one thread write the result. Use `math.sqrt`.
+# Write the cosine between one query $q$ and each summary $k$:
+#
+# $$\cos(q, k) = \frac{\sum_i q_i k_i}{\sqrt{\sum_i q_i^2 \cdot \sum_i k_i^2}}$$
+#
+# There is a thread block for each chunk, with a thread for each of the 32 dimensions. Each thread reads its own element
+# of `q` and of `k`, and puts its three products in the three rows of `sums`. Add up all three rows as trees, as
+# `tree_sum` does, and let one thread write the result. Use `math.sqrt`.
 
 
 # %%

@@ -53,6 +53,10 @@ print(f"blocks {blocks} start at positions {starts}, and the query is at {positi
 #
 # Every rung asks the same question of each entry in the table: which block is it, and which of its rows may this query
 # see? The causal mask, a sliding window and an unused entry all come down to a range of rows, which may be empty.
+#
+# `problem` is a named tuple of all the op's arguments. `look_up` reads one entry of the table, `visible_span` gives the
+# oldest and the newest position that the query may see, and `has_left` says whether the chunk was evicted earlier in
+# the same batch.
 
 # %%
 show_source(visible_rows)
@@ -62,7 +66,9 @@ show_source(visible_rows)
 #
 # The output has 4 x 32 numbers, and each gets a thread. A softmax must subtract the highest score before it takes
 # `exp`, which overflows float32 above about 88. So each thread walks the table twice: once to find that score, and once
-# to add up. `read` gives one number of a stored row, whatever its format.
+# to add up. `read`, one of the `READERS`, gives one number of a stored row, whatever its format. `kv_head_of` says
+# which KV head a query head reads. `fast_exp` is the GPU's own quick `exp`, and `LOWEST`, where a maximum starts, is
+# -1e30.
 
 # %%
 show_rung("attention", 1)
@@ -85,9 +91,20 @@ assert first.reads("keys") == 256 * KEY_NUMBERS
 # One walk is enough, by the trick at the heart of FlashAttention. Keep `top`, the highest score *so far*, and two sums
 # relative to it: `total`, of the weights `exp(score - top)`, and `weighted`, of each weight times its value.
 #
-# When a higher score arrives, every weight so far is too large by the same factor, since
-# `exp(score - new_top) = exp(score - top) * exp(top - new_top)`. So multiply both sums by `exp(top - new_top)`, and go
-# on. At the end, attention is `weighted / total`.
+# When a higher score arrives, `top` rises from $t$ to a new top, $n$. The weight of every earlier score $s$ is then too
+# large by the same factor, since
+#
+# $$e^{s - n} = e^{s - t} \cdot e^{t - n}$$
+#
+# So for each new score $s$ with its value $v$, shrink both sums by that factor, and add the new terms:
+#
+# $$n = \max(t, s)$$
+#
+# $$\text{total} \leftarrow \text{total} \cdot e^{t - n} + e^{s - n}$$
+#
+# $$\text{weighted} \leftarrow \text{weighted} \cdot e^{t - n} + e^{s - n} v$$
+#
+# At the end, attention is `weighted / total`.
 
 
 # %%
@@ -157,7 +174,7 @@ for axes, name, traffic in zip(panels, ["rung 1", "rung 2", "rung 3"], [first, s
     axes.imshow(np.ma.masked_equal(reads, 0), cmap="Blues", norm="log", vmin=1, vmax=400, aspect="auto")
     axes.hlines(np.arange(3.5, 23, 4), -0.5, 31.5, color="black", linewidth=0.8)
     axes.set(title=f"{name}: {reads.max()} reads each", xlabel="dimension")
-panels[0].set(ylabel="slot of the pool (white: never read)", yticks=range(0, 24, 4))
+panels[0].set(ylabel="slot of the pool (blank: never read)", yticks=range(0, 24, 4))
 show()
 
 # %% [markdown] tags=["answer"]
@@ -184,7 +201,7 @@ step_through(third, height=700)
 # 2. Every thread takes in each visible row with the online softmax, using dimension `dim` of the row's value.
 #
 # The barriers are for you to place. Use `math.exp`. The check looks for races, counts your reads, and tries scores near
-# 110 and -110.
+# 110 and -110, and scores that lie hundreds apart.
 
 
 # %%

@@ -59,6 +59,10 @@ show_rung("attention", 4)
 # So far there is one thread block for each query head. A model has a few dozen heads and a GPU over a hundred
 # multiprocessors, so when one token is decoded most of them stand idle. Rung 5 deals the table's entries out to several
 # thread blocks for each head, called *splits*. This is known as *split-KV*, or Flash-Decoding.
+#
+# `split_count` picks enough splits to fill the card that `backend()` describes. Each split writes its answer into the
+# `Partials`, beside `log_mass_of` its sums, and `combine` then joins them. That is this lesson's exercise, and **Break
+# it** explains it.
 
 # %%
 show_rung("attention", 5)
@@ -71,15 +75,16 @@ show_rung("attention", 5)
 #
 # Under grouped-query attention several query heads read the same KV head, and so far each has loaded it for itself.
 # Rung 6 gives one warp the whole group. It loads a key and its value into registers once, and runs an online softmax
-# for each head. `cuda.local.array` is an array private to one thread. It can live in registers when its size and
-# indices are constants, which is why `make_kernel` takes `size` and `group`.
+# for each head. Those registers are local arrays, as in lesson 4, which is why `make_kernel` takes `size` and `group`.
+# `issue_loads` makes the GPU start all the loads before it waits for any.
 
 # %%
 show_rung("attention", 6)
 
 # %% [markdown]
-# **Predict.** Here are three counts: the reads of keys, the requests that those reads make to the cache, and the
-# longest chain of reads of values in any thread. Which of them does each of the three rungs lower? One rung lowers two.
+# **Predict.** Here are three counts: the reads of keys, the requests that those reads make to the hardware cache, and
+# the longest chain of reads of values in any thread. Which of them does each of the three rungs lower? One rung lowers
+# two.
 
 # %% tags=["answer"]
 traffics = {name[4]: watched(name) for name in list(LADDERS["attend"])[2:6]}
@@ -96,7 +101,7 @@ assert counts["longest chain of values"] == [14, 14, 4, 4]
 for axes, (title, numbers) in zip(canvas(2.8, columns=3), counts.items(), strict=True):
     axes.bar_label(axes.bar(list(traffics), numbers))
     axes.set(title=title, xlabel="rung", yticks=[], ymargin=0.15)
-show()
+show("Bars for rungs 3 to 6: the reads of keys, the requests for keys, and the longest chain of values")
 
 # %% [markdown] tags=["answer"]
 # Rung 4 makes the same reads in 32 times fewer requests. Rung 5 changes neither, but shortens the chain from 14 keys to
@@ -132,7 +137,7 @@ assert np.isclose(answers @ mass / mass.sum(), right)
 #
 # Write that second kernel, `combine`. There is a thread block for each head, with a thread for each of the 32
 # dimensions, and each thread loops over the splits by itself. A split that saw no key has a log mass of `LOWEST`, and
-# needs no special case. Use `math.exp`.
+# needs no special case. The log masses may lie far apart. Use `math.exp`.
 
 
 # %%

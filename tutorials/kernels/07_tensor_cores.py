@@ -38,8 +38,9 @@ from refimpl.ops.types import BlockTable, Rows
 # is dealt out in the same way, but transposed. Two float16 numbers fill one 32-bit register, and `pack_halves` makes
 # such a pair.
 #
-# Numba has no function for `mma`, so this one comes from the engine. It needs compute capability 8.0. In the simulator
-# a Python twin stands in for it.
+# Numba has no function for `mma`, so this one comes from the engine. It needs a card of *compute capability* 8.0 or
+# more. That is NVIDIA's version number for a GPU's instructions: an A100 has 8.0, and an H100 9.0. In the simulator a
+# Python twin stands in for it.
 
 
 # %%
@@ -74,7 +75,7 @@ panels = canvas(4.6, columns=3, width_ratios=[2, 1, 1])
 for axes, array, title in zip(panels, ["a", "b", "out"], ["A", "B", "C, and the result"], strict=True):
     draw_fragments(axes, traffic, array, lane=6)
     axes.set(title=title)
-show()
+show("The lane that holds each element of A, B and C. A quad has a row of A and of C, and a column of B")
 
 # %% [markdown]
 # **Predict.** Lane 6 receives `out[1, 4]`, the dot product of row 1 of `A` and column 4 of `B`. Which lanes loaded
@@ -144,7 +145,8 @@ show()
 # ## Rungs 7 to 10
 #
 # **Rung 7** prepares the way. It is rung 6 with *vectorised loads*: a lane fetches up to 16 bytes of a row in one
-# instruction, and unpacks them in registers into the float16 pairs that `mma` takes.
+# instruction, and unpacks them in registers into the float16 pairs that `mma` takes. `row_share` says which part of a
+# row a lane takes, `UNPACKERS` has the unpacking for each format, and `unpack_halves` undoes `pack_halves`.
 
 # %%
 show_rung("attention", 7)

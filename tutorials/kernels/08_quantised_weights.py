@@ -3,8 +3,11 @@
 #
 # With a pool, attention is a small part of decoding. Nearly all the rest is matrix-vector products (GEMV), in which a
 # token reads every weight once and uses it once. So the size of the weights sets the speed, and most people run models
-# whose weights are *quantised* to 4 or 5 bits, from GGUF files. **How does a kernel multiply by weights that are not
-# stored as floats, and unpack them as fast as the memory delivers them?**
+# whose weights are *quantised* to 4 or 5 bits, from *GGUF* files, the format of the engine llama.cpp and its library
+# ggml. The vector that they multiply is the token's *activations*, the output of the step before.
+#
+# **How does a kernel multiply by weights that are not stored as floats, and unpack them as fast as the memory delivers
+# them?**
 #
 # All data here is random.
 
@@ -73,15 +76,17 @@ print(f"{bits} bits a weight, {size / 1e6:.0f} MB, {size / 3e12 * 1e6:.0f} micro
 assert bits == 4.5 and round(size / 3e12 * 1e6) == 17
 
 # %% [markdown] tags=["answer"]
-# 4.5 bits and 17 microseconds, where bfloat16 needs 59. It follows that a kernel must unpack the weights in its
-# registers. If it wrote them out as floats first, it would move more bytes than were saved.
+# 4.5 bits and 17 microseconds, where *bfloat16*, the 16-bit float in which most models are published, needs 59. It
+# follows that a kernel must unpack the weights in its registers. If it wrote them out as floats first, it would move
+# more bytes than were saved.
 
 # %% [markdown]
 # ## Rungs 1 to 3: getting the bytes
 #
 # In the ladder `cuda_kernels/ops/quantised/`, a thread takes 32 weights of a row at a time, called a *piece*. Two
 # device functions hide the format: `load` fetches a piece's bytes into registers, and `decode` turns them into floats.
-# So these kernels serve all 14 formats.
+# So these kernels serve all 14 formats. A `PackedMatrix` is the weights as they lie on the device. `launch_per_element`
+# starts a thread for each output, and `element()` tells a thread which is its own.
 
 # %%
 show_rung("quantised", 1)
@@ -122,8 +127,8 @@ assert requests == [1024, 32]
 show_rung("quantised", 2)
 
 # %% [markdown]
-# A piece is 18 bytes of weights, and its activations are 128 bytes. They come from the cache, but it is still most of
-# the traffic. Rung 3 loads them once for four rows, which is *register blocking*.
+# A piece is 18 bytes of weights, and its activations are 128 bytes. They come from the hardware cache, but it is still
+# most of the traffic. Rung 3 loads them once for four rows, which is *register blocking*.
 
 # %%
 show_rung("quantised", 3)
@@ -141,16 +146,20 @@ assert np.isclose(stored @ x, np.float32(d) * (codes @ x) + np.float32(m) * x.su
 
 # %% [markdown]
 # `x.sum()` is the same for every row. And if `x` is rounded to integers too, then `codes @ x` is a dot product of
-# integers, for which a GPU has an instruction that takes the codes straight from their bytes.
+# integers, for which a GPU has an instruction that takes the codes straight from their bytes. Here it is `dot_low_pair`
+# and `dot_high_pair`. `as_integers` does the rounding, in a small kernel of its own. `share_out` picks how many rows
+# and threads a thread block gets, and `add_up` sums over those threads.
 
 # %%
 show_rung("quantised", 4)
 
 # %% [markdown]
-# The product is now so short that the pause before it matters. Rung 5 starts its loads during that pause.
+# The product is now so short that the pause before it matters. Rung 5 starts its loads during that pause: it is
+# launched early, loads its weights, and only then calls `await_earlier_kernels`, which waits until the activations are
+# ready. Matrices that have the same input also share one launch.
 
 # %%
-show_rung("quantised", 5)
+show_rung("quantised", 5, only=["make_kernel"])
 
 # %% [markdown]
 # `pack` is what uploading does to a matrix: it sorts the blocks' fields into arrays of their own, so that every load
@@ -207,8 +216,8 @@ assert errors[4096, 8] > 0.9 and errors[32, 8] < 0.1 and errors[32, 16] < 0.001
 # ## Exercise
 #
 # Multiply a Q4_1 matrix by a vector. Each row has a warp, and each lane one block of 32 weights. Never form a weight:
-# sum `code * x` over the block, and then use `d`, `m` and `x_sums` once each. Add up the lanes with
-# `cuda.shfl_xor_sync`, as in lesson 2.
+# sum `code * x` over the block, and then use `d`, `m` and `x_sums` once each. `x_sums[block]` is the sum of that
+# block's 32 numbers of `x`, worked out for you. Add up the lanes with `cuda.shfl_xor_sync`, as in lesson 2.
 
 
 # %%

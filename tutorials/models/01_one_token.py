@@ -1,13 +1,25 @@
 # %% [markdown]
 # # 1. One token through a transformer
 #
-# A language model reads a text one token at a time. For each token it returns the *logits*: a score for every token
+# A language model reads a text one *token* at a time. A token is a word or a piece of one, and the model knows it by
+# its *id*, its number in a fixed *vocabulary*. For each token the model returns the *logits*: a score for every token
 # of its vocabulary, saying how likely that one is to come next. The computation is called the *forward pass*.
+#
 # **What happens to a token between its id and the logits?**
 #
-# We write the whole forward pass of Llama in NumPy, straight from the tensors in a checkpoint. The newer families
-# in this part of the course, Qwen, Gemma and Laguna, are all variations on it. You need only Python and matrix
-# products.
+# We write the whole forward pass of Llama in NumPy, straight from a *checkpoint*: the files that hold a model's
+# settings and its weights, as named arrays, or *tensors*. You need only Python and matrix products. The
+# [glossary](../glossary.md) lists the terms, and [lesson 10](10_text_to_reply.py), which you can take at any time after
+# this one, goes from a string to ids and back.
+#
+# The newer *families* of models in this part of the course are all variations on Llama:
+#
+# - **Qwen3.5**, from Alibaba. Qwen3.6 is the same design with newer weights, so one file runs both.
+# - **Gemma 4**, from Google, and **Laguna**, from poolside.
+#
+# A suffix gives a model's size. 27B has 27 billion weights. 26B-A4B has 26 billion, of which 4 billion are *active* for
+# any one token (lesson 5). Gemma's E2B has an *effective* 2 billion, which leaves out its large look-up tables (lesson
+# 8).
 #
 # The checkpoint is one of the project's test *fixtures*. It has the real architecture at a tiny size, with random
 # weights, so it writes nonsense. But it comes with the logits that Hugging Face transformers computed from it, and
@@ -90,7 +102,9 @@ assert abs(after / before - 1) < 0.02
 # Attention makes three vectors from each token. The *query* says what this token is looking for. The *key* says what
 # it can be found by. The *value* is what it hands to a token that finds it. A query is compared with the key of every
 # token so far, its own included, by a dot product. A *softmax* turns those scores into positive weights that add up
-# to 1, and the result is the weighted mean of the values.
+# to 1, and the result is the weighted mean of the values. With $D$ numbers in a key:
+#
+# $$s_i = \frac{q \cdot k_i}{\sqrt{D}} \qquad w_i = \frac{e^{s_i}}{\sum_j e^{s_j}} \qquad o = \sum_i w_i v_i$$
 
 
 # %%
@@ -113,9 +127,10 @@ print(f"the query points as the second key does, so the weights are {shares.roun
 # outputs, which are 8 heads of 32 numbers. But `k_proj` and `v_proj` have only 64, which are 2 heads. This is
 # *grouped-query attention* (GQA): query heads 0 to 3 share KV head 0, and query heads 4 to 7 share KV head 1.
 #
-# With the MLP, that completes the model. The MLP widens the vector twice, multiplies one copy by a smooth step of the
-# other (`silu(x)` is `x * sigmoid(x)`), and narrows the product again. This gated form is known as *SwiGLU*. `ops.rope`
-# marks queries and keys with their position, and lesson 2 is about it.
+# With the MLP, that completes the model. The MLP widens the vector twice, multiplies one copy by *SiLU* of the other,
+# and narrows the product again. The *sigmoid*, `1 / (1 + exp(-x))`, is a smooth step from 0 to 1. So `silu(x)`, which
+# is `x * sigmoid(x)`, is a smooth ramp: near 0 for negative numbers, and near `x` for positive ones. This gated form is
+# known as *SwiGLU*. `ops.rope` marks queries and keys with their position, and lesson 2 is about it.
 
 # %%
 frequencies = np.array(llama.model.layout[0].frequencies, np.float32)

@@ -36,7 +36,9 @@ assert change < 1e-6
 #
 # *Rotary position embedding* (RoPE) takes two of a head's numbers as a point in a plane, and turns that point about the
 # origin. The angle is the token's position times a fixed *frequency*, in radians per token. Queries and keys are both
-# turned, and values are not.
+# turned, and values are not. With the angle $\phi$, the pair $(a, b)$ becomes
+#
+# $$(a \cos\phi - b \sin\phi, \quad b \cos\phi + a \sin\phi)$$
 
 
 # %%
@@ -65,7 +67,7 @@ for axes, positions in zip(canvas(3, columns=3), [(5, 2), (15, 2), (15, 12)], st
         axes.text(*turned(1.25, 0, 0.3 * position), f"{name} at {position}", color=colour, ha="center", va="center")
     axes.set(xlim=(-1.6, 1.6), ylim=(-1.5, 1.5), aspect="equal", title=f"score {score(*positions):.2f}")
     axes.axis("off")
-show()
+show("A query and a key as arrows on a circle. At positions 5 and 2 they are as far apart as at 15 and 12")
 
 # %% [markdown] tags=["answer"]
 # The second. A dot product depends only on the angle *between* two vectors, and that angle is the distance between the

@@ -59,7 +59,9 @@ assert np.array_equal(cat @ added, red + green)
 #
 # The cure is to look before writing. Read what the key returns now, and store only the *difference* between that and
 # the value that it should return. This difference is the "delta" of the *delta rule*. A number `beta`, from 0 to 1,
-# says how much of the correction to make.
+# says how much of the correction to make. With the memory $M$, and $k$ and $v$ as rows:
+#
+# $$M \leftarrow M + \beta k^T (v - k M)$$
 
 
 # %%
@@ -131,8 +133,8 @@ print(f"kitten: {in_words(kitten @ crowded)}; cat: {in_words(cat @ crowded)}")
 assert np.allclose(kitten @ crowded, pink) and (cat @ crowded).argmax() == COLOURS.index("pink")
 
 # %% [markdown] tags=["answer"]
-# The newest key always reads back exactly, but it gets there at the cost of the keys that it overlaps. The cat is now
-# more pink than red.
+# With `beta = 1`, the newest key reads back exactly, but it gets there at the cost of the keys that it overlaps. The
+# cat is now more pink than red.
 
 # %% [markdown]
 # Qwen's memories are 128 by 128. Here is one of that size, after 1,000 random keys and values, with no fading at all.

@@ -98,9 +98,10 @@ print({size: round(float(count)) for size, count in needed.items()})
 assert needed[1] == 8 and 98 < needed[16] < 106 and needed[256] > 255
 
 # %% [markdown] tags=["answer"]
-# About 100, and a batch of 256 needs them all. In a dense model, 16 tokens read the same weights as one. Here they read
-# nearly 13 times as many experts, so checking guessed tokens in a batch pays less. And since any expert may be next,
-# all must be kept in memory: a mixture saves time, not space.
+# About 100, and a batch of 256 needs them all. In a *dense* model, one with no experts, 16 tokens read the same weights
+# as one. Here they read nearly 13 times as many experts, so a batch saves less time. That matters for [speculative
+# decoding](../paging/10_speculation.py), which guesses the next few tokens and checks them as one batch. And since any
+# expert may be next, all must be kept in memory: a mixture saves time, not space.
 
 # %% [markdown]
 # ## Keeping the experts busy

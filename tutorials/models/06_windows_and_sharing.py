@@ -35,7 +35,7 @@ print("with a window of 4, position 9 sees", positions[masks["a window of 4"][9]
 for axes, (title, mask) in zip(canvas(3.6, columns=2), masks.items(), strict=True):
     axes.pcolormesh(positions, positions, mask, cmap="Blues", vmin=-0.1, vmax=1.6, edgecolors="white")
     axes.set(xlabel="key", ylabel="query", xticks=positions, yticks=positions, ylim=(11.5, -0.5), aspect="equal")
-    axes.set_title(f"{title} (dark: seen)")
+    axes.set_title(f"{title} (blue: seen)")
 show()
 
 # %% [markdown]

@@ -131,12 +131,14 @@ assert "((1, 104), 20)" in session
 # %% [markdown]
 # ## Run it on your own ops
 #
-# `my_ops` reads your answers from the files of lessons 1 to 6, and `compare` puts them in place of ours inside the real
-# forward pass. If you work in notebooks, paste your functions here and add them, as in `mine["rope"] = rope`.
+# `my_ops` reads your answers from the scripts or notebooks of lessons 1 to 6, if they are in this lesson's folder, and
+# `compare` puts them in place of ours inside the real forward pass. If they are elsewhere, paste your functions here
+# and add them, as in `mine["rope"] = rope`.
 
 # %%
 mine = my_ops()
-assert compare(qwen, mine) and compare(load_fixture("qwen3_5_moe"), mine)
+for fixture in (qwen, load_fixture("qwen3_5_moe")):
+    assert compare(fixture, mine), "one of your ops passes its own check, but not in this model"
 
 # %% [markdown]
 # ## Break it: forget the 1
@@ -162,7 +164,8 @@ show()
 
 # %% [markdown] tags=["answer"]
 # Layer 2 and everything after it. Rounding leaves errors of about 0.00001, and a mistake leaves errors of about 1, so
-# the place is plain to see. `kvflash bench parity MODEL` makes this comparison for any checkpoint.
+# the place is plain to see. `kvflash bench parity MODEL` makes this comparison for any checkpoint. It needs PyTorch and
+# transformers, which the extra `peers` installs: `pip install -e '.[peers]'` in a clone.
 
 # %% [markdown]
 # ## Exercise

@@ -156,7 +156,8 @@ assert np.array_equal(logits.argmax(axis=1), dense.logits.argmax(axis=1)) and no
 
 # %%
 mine = my_ops()
-assert all([compare(fixture, mine) for fixture in (dense, moe, small)])
+for fixture in (dense, moe, small):
+    assert compare(fixture, mine), "one of your ops passes its own check, but not in this model"
 
 # %% [markdown]
 # ## Break it: the usual scale

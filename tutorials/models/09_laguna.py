@@ -113,7 +113,8 @@ flow(
 
 # %%
 mine = my_ops()
-assert compare(laguna, mine) and compare(load_fixture("laguna_per_element"), mine)
+for fixture in (laguna, load_fixture("laguna_per_element")):
+    assert compare(fixture, mine), "one of your ops passes its own check, but not in this model"
 
 # %% [markdown]
 # ## Break it: drop the router's bias

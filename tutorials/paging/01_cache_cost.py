@@ -1,13 +1,15 @@
 # %% [markdown]
 # # 1. What a KV cache costs
 #
-# To choose the next token, a transformer compares a *query* with a *key* for every earlier token, and mixes those
-# tokens' *values* by how well their keys match. That is attention. Keys and values never change once they are computed,
-# so an engine keeps them all in GPU memory, as the *KV cache*. **How big does that get, and what would it take to stop
-# it growing?**
+# To choose the next *token*, a word or a piece of one, a transformer scores a *query* against a *key* for every earlier
+# token. A *softmax* turns the scores into weights that add up to 1: it takes `exp` of each, and divides by their sum.
+# The result is the mean of those tokens' *values* under these weights. That is attention. Keys and values never change
+# once they are computed, so an engine keeps them all in GPU memory, as the *KV cache*.
+#
+# **How big does that get, and what would it take to stop it growing?**
 #
 # That paragraph is all that this part of the course assumes. If it was new to you, read
-# [One token through a transformer](../models/01_one_token.py) first.
+# [One token through a transformer](../models/01_one_token.py) first. The [glossary](../glossary.md) lists the terms.
 
 # %%
 import numpy as np

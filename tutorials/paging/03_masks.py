@@ -58,7 +58,7 @@ axes.vlines(np.arange(3.5, 23, 4), -0.5, 2.5, color="black")
 axes.set_xticks(range(24), held)
 axes.set_yticks(range(3), positions)
 axes.set(xlabel="the position that each slot stands for, in slot order", ylabel="query")
-axes.set_title("What each query may read (dark). Black lines part the blocks")
+axes.set_title("What each query may read (blue). Lines part the blocks")
 show()
 
 # %% [markdown] tags=["answer"]
@@ -123,7 +123,7 @@ assert np.isnan(zero_where_hidden @ all_values).all()
 # Write attention for one query over the pool as it lies. Pick out the slots that the query may read. Score each with
 # `scale * query @ key`, take the softmax of the scores, and return the values' sum under those weights. The checker
 # puts NaN in the hidden slots. It also tries scores so negative that their `exp` is 0 in float32, so subtract the
-# largest score first.
+# largest score first. That also copes with scores that lie far apart.
 
 
 # %%

@@ -77,9 +77,10 @@ big, one = np.float16(2048), np.float16(1)
 assert (big + one) + one == 2048 and big + (one + one) == 2050
 
 # %% [markdown]
-# The simplest kernel walks the pool from its first slot to its last, so the order of its sum depends on the placement.
-# Ours follows the block table, and walks the chunks in text order wherever they lie. Here are both, and they differ in
-# one line. They add up their values in float16, as some GPU kernels do, so that the effect shows within a short text.
+# A *kernel* is a function that runs on a GPU. The simplest one for attention walks the pool from its first slot to its
+# last, so the order of its sum depends on the placement. Ours follows the block table, and walks the chunks in text
+# order wherever they lie. Here are both, and they differ in one line. They add up their values in float16, as some GPU
+# kernels do, so that the effect shows within a short text.
 
 
 # %%
@@ -133,7 +134,8 @@ show()
 #
 # ## Exercise
 #
-# Take your attention from lesson 3, and make it give the same bits under every placement.
+# Take your attention from lesson 3, and make it give the same bits under every placement. More precision will not do,
+# as the checker also tries large values that cancel.
 
 
 # %%

@@ -10,6 +10,10 @@
 # trained heads, it also gives recent tokens higher scores. We hide four facts among 82 tokens of filler, which is known
 # as a *needle-in-a-haystack* test. The pool has 6 blocks. The sink, the newest chunk and a tail of 1 take three, and
 # the other chunks compete for the remaining three.
+#
+# A policy must choose before the model answers, but it needs the question to choose by. So `lookahead=True` reads the
+# question twice: once for the policy to see its queries, and again with the chosen chunks in the pool. **Break it**,
+# below, shows what happens without that.
 
 # %%
 from unittest.mock import patch
@@ -132,7 +136,8 @@ draw_scores({"qk": results["qk"][1], "without RoPE": context})
 # %% [markdown]
 # So why does the built-in `qk` keep RoPE? There are three reasons.
 #
-# 1. It is the original KVFlash's policy, and it is here so that an engine can be checked against that definition.
+# 1. It is the policy of [the original KVFlash](../../docs/original.md), the C++ engine that this project follows, and
+#    it is here so that an engine can be checked against that definition.
 # 2. It was made for Qwen, whose RoPE rotates only a quarter of each head, so that the other three quarters have no
 #    slope. The keys in the cache are already rotated, so it can also average them just as they are stored.
 # 3. Undoing RoPE removes the slope, but not the averaging. Our chunks have 4 keys, and real ones have 64. The last cell
@@ -144,9 +149,12 @@ draw_scores({"qk": results["qk"][1], "without RoPE": context})
 #
 # ## Many heads: why `scan` takes the eighth power
 #
-# Our model has one head. A trained model has hundreds, and each gives every chunk a *share* of its attention. Only a
-# few of them, the *retrieval heads*, look up facts. `scan` does not know which those are, so it must combine all the
-# heads' shares into one score. Here are made-up shares of 20 chunks, for the three kinds of head that it meets.
+# The first half of this lesson ends here, so this is a good place for a pause.
+#
+# Our model has one head. A trained
+# model has hundreds, and each gives every chunk a *share* of its attention. Only a few of them, the *retrieval heads*,
+# look up facts. `scan` does not know which those are, so it must combine all the heads' shares into one score. Here are
+# made-up shares of 20 chunks, for the three kinds of head that it meets.
 
 
 # %%

@@ -74,7 +74,9 @@ assert np.allclose(joined, whole) and not np.allclose(averaged, whole, atol=0.1)
 # No. Averaging gives each piece half of the attention, however low its scores are. Multiplying an answer by its own
 # mass undoes its division, so the two can be added and divided once, by the mass of both. A piece therefore needs to
 # leave only two things behind: its answer and its mass. This is the *online softmax*, which FlashAttention uses to keep
-# scores out of GPU memory. We use it to keep keys out.
+# scores out of GPU memory. We use it to keep keys out. With the answers $o_1$, $o_2$ and the masses $m_1$, $m_2$:
+#
+# $$o = \frac{m_1 o_1 + m_2 o_2}{m_1 + m_2} \qquad m = m_1 + m_2$$
 
 # %% [markdown]
 # ## The pool as a proposer
@@ -147,7 +149,8 @@ show()
 #
 # Real scores can be large, and `exp(1000)` overflows, so the engine keeps the *log* of each mass. Write `join`. Each
 # part is a pair: an answer `[D]`, and the log of its mass. Return such a pair for the two together, so that a third
-# piece can be joined to it. `np.logaddexp(a, b)` is `log(exp(a) + exp(b))`, without the overflow.
+# piece can be joined to it. `np.logaddexp(a, b)` is `log(exp(a) + exp(b))`, without the overflow. The two log masses
+# may lie far apart.
 
 
 # %%

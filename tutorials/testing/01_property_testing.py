@@ -5,16 +5,18 @@
 # nobody thought of. **How do you test for those?**
 #
 # In *property-based testing* you state a claim that must hold for every input, and a library makes up inputs to
-# refute it. Ours is [Hypothesis](https://hypothesis.readthedocs.io). You need not have used it before.
+# refute it. Ours is [Hypothesis](https://hypothesis.readthedocs.io). You need not have used it before. The
+# [glossary](../glossary.md) lists the terms.
 #
 # ## The thing under test
 #
 # If you have not taken [the part on paging](../paging/02_page_table.py), this is all that you need of it. A text is
 # cut into *chunks* of a few tokens. A *pool* on the GPU has a few *blocks*, and each holds the keys and values of one
 # chunk, which is then *resident*. When a new chunk finds the pool full, an old one is *evicted* to host memory. Some
-# are *protected* from that: the first (the *sink*), the newest, and the `tail` chunks before the newest. Now and then a
-# *policy* gives each chunk a score, and a *reselect* makes the best ones resident, which may *recall* some from the
-# host. The *page table* does this bookkeeping, on plain integers.
+# are *protected* from that: the first (the *sink*), the newest, the `tail` chunks before the newest, and any that the
+# user has *pinned*, by calling `pin` on their positions. Now and then a *policy* gives each chunk a score, and a
+# *reselect* makes the best ones resident, which may *recall* some from the host. The *page table* does this
+# bookkeeping, on plain integers.
 #
 # One of its rules concerns a chunk that the last reselect did not score: it is evicted only after the scored ones. We
 # plant a bug there. Our `Buggy` table counts such a chunk as having a score of 0. That looks harmless, and it passes an
@@ -32,7 +34,8 @@ from refimpl.paging.page_table import PageTable
 
 class Buggy(PageTable):
     def _worth(self, chunk):  # the chunk with the least is evicted first
-        return self.scores.get(chunk, 0.0), chunk
+        scored_zero = 1, 0.0, chunk
+        return super()._worth(chunk) if chunk in self.scores else scored_zero
 
 
 table = Buggy(blocks=6, chunk=4, sinks=1, tail=2)
@@ -145,15 +148,19 @@ assert not any(failed for _, failed in search(Buggy, runs_with(st.integers(1, 9)
 # %% [markdown]
 # ## A test that knows the rules
 #
-# A stronger test says what each step should do. `check_pager` is a *stateful* test: Hypothesis chooses a sequence of
+# A stronger test says what each step should do. `check_pager` is a *stateful* test: it makes a sequence of
 # appends, reselects and pins, and after each call a judge checks every move against the paging rules. The judge shares
-# no code with the page table. It reports the rule that was broken, and the shortest sequence of calls that breaks it.
+# no code with the page table. It reports the rule that was broken, and the calls that led there.
+#
+# Five fixed runs come first, for cases that chance seldom finds, and one of those catches our bug. Only after them does
+# Hypothesis choose the calls, and shrink a failure. In lesson 4 you write such a test.
 
 # %%
 try:
     check_pager(Buggy)
 except BrokenRule as broken:
     print(broken, broken.__notes__[0], sep="\n")
+    assert broken.rule == "victim" and "no score" in broken.found
 else:
     raise AssertionError("that should have been caught")
 
@@ -167,8 +174,9 @@ else:
 #   `pinned` are protected.
 # - **The order of eviction.** First to leave are the chunks that scored NaN. Then come the other scored chunks, lowest
 #   first, where a score may be infinite. Last come the chunks that have no score, oldest first.
-# - **Appending.** A chunk *opens* when its first token arrives, and counts as the newest from that moment. If no block
-#   is free, one unprotected chunk leaves before it gets its block.
+# - **Appending.** A chunk *opens* when its first token arrives, and counts as the newest from that moment. `append`
+#   must itself keep `self.length` and `self.chunks` up to date, as `pin` relies on `self.chunks`. If no block is free,
+#   one unprotected chunk leaves before it gets its block.
 # - **Reselecting.** While every chunk is resident, a reselect does nothing. Otherwise it replaces `self.scores` with
 #   the scores of the unprotected chunks, and fills the blocks that are not protected with the best of those chunks. All
 #   its page-outs come before its page-ins.

@@ -162,6 +162,9 @@ assert caught == {"first_attempt": False, "second_attempt": True}
 # The checker first runs your test on the engine as it is, where it must pass. Then it plants five bugs, one at a time,
 # and your test must fail under each. The strategy below is a start, and catches only some of them. Go through the table
 # of settings, and ask what else a case should vary. `st.sampled_from([...])` draws one item of a list.
+#
+# The calls must vary too, and they must cause recalls: once the pool is full, feed several more pieces, each with
+# `lookahead=True`.
 
 
 # %%

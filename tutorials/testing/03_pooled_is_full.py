@@ -97,7 +97,8 @@ show()
 
 # %% [markdown] tags=["answer"]
 # It has the full cache's bits at the first 24 positions, and is far from them afterwards. It stays within rounding of
-# `masked_logits` throughout, until the bug's first recall throws it off by thousands of times as much.
+# `masked_logits` throughout. The engine with the bug does so only until its first recall, and is then off by thousands
+# of times as much.
 
 # %% [markdown]
 # Choose a tolerance from such a measurement: well above the rounding, and well below any real mistake. We use `2e-4`,

@@ -79,7 +79,7 @@ class Trial:
 
     def repeat_on_hardware(self) -> str:
         if find_spec("numba_cuda") is None:
-            return "It has only been simulated. To compile it as well, which needs no GPU: pip install -e '.[ptx]'"
+            return "It has only been simulated. To compile it as well, which needs no GPU, install the extra `ptx`."
         report = on_hardware(Job(self._launches, self._calls, self.oldest_card))
         if report.failure:
             line = linecache.getline(report.file, report.line).strip()
