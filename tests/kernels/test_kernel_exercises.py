@@ -73,6 +73,7 @@ MISTAKES = [
     ("stride_loop", "must loop", "len(x), cuda.gridsize(1)", "min(len(x), cuda.grid(1) + 1)"),
     ("stride_loop", "gridsize", "cuda.gridsize(1)", "cuda.blockDim.x"),
     ("stride_loop", "cuda.grid(1)", "range(cuda.grid(1), len(x), cuda.gridsize(1))", "range(len(x))"),
+    ("stride_loop", "factor=-3.0", "x[i] * factor", "x[i] * 0.5"),
     ("copies", "still on the device", ".copy_to_host()", ""),
     ("copies", "returns nothing", "return on_device", "on_device"),
     ("copies", "copies it both ways", "32](on_device)", "32](x)"),
@@ -87,6 +88,7 @@ MISTAKES = [
     ("device_function", "only `gate`", "silu(gate[i]) * up[i]", "silu(gate[i] * up[i])"),
     ("device_function", "one number at a time", "silu(gate[i])", "silu(gate)"),
     ("device_function", "calls no device function", "silu(gate[i])", "gate[i] / (1 + math.exp(-gate[i]))"),
+    ("device_function", "13 elements", "if i < len(out)", "if i < 10"),
     ("shared_memory", "negative index", "max(i - 2, 0)", "i - 2"),
     ("shared_memory", "from `tile`", "total += tile[j]", "total += x[j]"),
     ("shared_memory", "no thread has written", "    tile[i] = x[i]\n", ""),
@@ -99,6 +101,9 @@ MISTAKES = [
     ("shuffle", "mask", "0xFFFFFFFF, ", ""),
     ("shuffle", "by shuffles", BUTTERFLY, "top = max(x[row])"),
     ("set_rows_kernel", "negative index", "0 <= slot < ", "slot < "),
+    ("set_rows_kernel", "negative index", "0 <= slot < ", "slot != -1 and slot < "),
+    ("set_rows_kernel", "guard missing", "0 <= slot < blocks * chunk", "0 <= slot != blocks * chunk"),
+    ("set_rows_kernel", "never written", "slot < blocks * chunk", "slot < 24"),
     ("set_rows_kernel", "guard missing", "slot < blocks", "slot <= blocks"),
     ("set_rows_kernel", "slot // chunk", "slot // chunk, head, slot % chunk", "slot % blocks, head, slot // blocks"),
     ("set_rows_kernel", "use //", "slot // chunk", "slot / chunk"),
@@ -135,6 +140,11 @@ MISTAKES = [
     ("attention_kernel", "fault is in the softmax", WEIGHT, "math.exp(new_top - scores[row])"),
     ("attention_kernel", "near 110", "math.exp(top - new_top), " + WEIGHT, "1, math.exp(scores[row])"),
     ("attention_kernel", "near -110", "= LOWEST, ZERO", "= ZERO, ZERO"),
+    ("attention_kernel", "highest", "max(top, scores[row])", "scores[row]"),
+    ("attention_kernel", "highest", "max(top, scores[row])", "scores[row] if top == LOWEST else top"),
+    ("attention_kernel", "Use those given", "scale * product", "0.125 * product"),
+    ("combine_kernel", "highest", "max(top, log_mass[head, split])", "log_mass[head, split]"),
+    ("combine_kernel", "4 splits", "log_mass.shape[1]", "3"),
     ("combine_kernel", "near 500", " - top)", ")"),
     ("combine_kernel", "near -500", "= LOWEST, ZERO", "= ZERO, ZERO"),
     ("combine_kernel", "plain mean", "math.exp(log_mass[head, split] - top)", "1"),
@@ -184,6 +194,16 @@ def test_a_mistake_gets_its_own_hint(simulate, tmp_path, mistake):
     check, hint, *edits = mistake
     said = simulate(printed, edited(check, *edits), tmp_path)
     assert re.fullmatch(r"Not yet: .*\n( .*\n)*", said) and hint in said, said
+
+
+def test_a_weak_property_of_a_kernel_misses_just_the_bugs_that_it_should(simulate, tmp_path):
+    edits = ["[37, 14, 1, 8, 33]", "[14, 9]", "[0, -120, 120]", "[0]", ", hidden=np.nan", ""]
+    said = simulate(printed, edited("kernel_property", *edits, "attend(q, *paged(k, v)))", "result)"), tmp_path)
+    assert re.findall("MISSED: (.*)", said) == [
+        "the maximum starts at 0", "hidden rows get a weight of 0", "it stops after 8 chunks",
+        "it sums in the order of the blocks",
+    ]  # fmt: skip
+    assert "Not yet: it catches 3 of 7" in said
 
 
 @pytest.mark.parametrize(("check", "barrier"), BARRIERS)
