@@ -10,7 +10,7 @@ demo: .venv/installed-base
 # An editor needs ipykernel to run a lesson cell by cell.
 course: .venv/installed-tutorials .venv/installed-ptx
 	$(BIN)/pip install --quiet ipykernel
-	@echo "Begin with: $(BIN)/python tutorials/models/01_one_token.py"
+	@echo "Begin with: $(BIN)/python tutorials/start/01_words_in_words_out.py"
 
 # The manual and the executed lessons, in build/site.
 docs: .venv/installed-docs .venv/installed-ptx

@@ -7,6 +7,10 @@ CHECKPOINTS = "refimpl.course.checkpoints"  # the tests' tiny checkpoints, which
 setup(
     packages=[*find_packages(include=["refimpl*", "cuda_kernels*"]), CHECKPOINTS],
     package_dir={CHECKPOINTS: "tests/fixtures/models"},
-    package_data={"": ["*.txt", "*.html", "py.typed"], CHECKPOINTS: ["*/*"]},
+    package_data={
+        "": ["*.txt", "*.html", "py.typed"],
+        CHECKPOINTS: ["*/*"],
+        "refimpl.course.village": ["*/*.json", "*/*.safetensors"],
+    },
     include_package_data=False,
 )

@@ -26,12 +26,12 @@ from nbformat import NotebookNode
 from traitlets.config import Config
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ["models", "paging", "testing", "kernels"]
+PARTS = ["start", "models", "paging", "testing", "kernels", "capstone"]
 LINK_TO_CODE = re.compile(r"\]\(([\w./]+)\.py\)")
 RELATIVE_LINK = re.compile(r"\]\(([\w./-]+)(#[\w-]+)?\)")
 UNSEARCHED = "---\nsearch:\n  exclude: true\n---\n\n"
 WELCOME = """\
-<a class="md-button md-button--primary" href="tutorials/models/01_one_token.html">Begin the course</a>
+<a class="md-button md-button--primary" href="tutorials/start/01_words_in_words_out.html">Begin the course</a>
 <a class="md-button" href="tutorials/index.html">All the lessons</a>
 """
 

@@ -57,11 +57,16 @@ def check_engine(kind: type[Frame]) -> None:
         logits = [full.run(token) for token in model.tokenizer.encode(asked.prompt)]
 
         (exact := kind(model, blocks=5, exact=True)).feed(asked.prompt)
-        require(np.allclose(exact.logits, logits[-1], atol=1e-3), f"in exact mode, {name}'s logits are not the full cache's.")
+        require(
+            np.allclose(exact.logits, logits[-1], atol=1e-3),
+            f"in exact mode, {name}'s logits are not the full cache's.",
+        )
         (fast := kind(model, blocks=5)).feed(asked.story)
         fast.recall_for(question)
         fast.feed(question)
         said, chunk = f"{asked.opening} {fast.write(2)}", asked.position // fast.chunk
         hint = "A chunk's mean key blurs its one sharp key. Score a chunk by the attention that it would get."
-        require(said == asked.answer, f"{name} says '{said}' The fact is in chunk {chunk}, which is not recalled. {hint}")
+        require(
+            said == asked.answer, f"{name} says '{said}' The fact is in chunk {chunk}, which is not recalled. {hint}"
+        )
         print(f"{name}: {asked.question} {said}   (from chunks {sorted(fast.block_of)})")

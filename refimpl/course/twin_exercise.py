@@ -45,7 +45,7 @@ def decoding_with(attend: Attend) -> Iterator[None]:
 
 def ready_to_answer() -> tuple[Context, list[int], str]:
     """The trained Qwen, with a story in a small pool; the question's last token, not yet read; and the right deed."""
-    model, asked = load_trained("qwen"), riddle(seed=2, words=150, facts=8)
+    model, asked = load_trained("qwen"), riddle(seed=2, words=164, facts=8)
     assert model.tokenizer
     ids = model.tokenizer.encode(asked.prompt)
     context = Context(model, pool=32, policy="lru", kv="f32", chunk=4, tail=2)
@@ -74,7 +74,7 @@ def check_twin(answer: tuple[Attend, Callable[[Attend], None]]) -> None:
         logits = context.feed(last)
     require(traffic.launches, "`my_attend` launches no kernel.")
     error = np.abs(logits - twin.feed(last)).max()
-    require(error <= 1e-3, f"in the engine, the logits are off by {error:.1e}. Did you drop the unused entries?")
+    require(error <= 1e-3, f"in the engine, the logits are off by {error:.1e}.")
     print(f"With your kernel the model says '{deed}', and its logits are within {error:.0e} of NumPy's.")
 
     require(is_hypothesis_test(test), "the test needs @given above it.")

@@ -130,9 +130,9 @@ def test_the_home_page_opens_with_the_course(tab, site):
     with screen(tab, *PHONE):
         tab.get((site / "index.html").as_uri())
         assert in_view(tab, ".md-button--primary")
-    first = min((Path(__file__).parents[2] / "tutorials/models").glob("[0-9]*.py"))
+    first = min((Path(__file__).parents[2] / "tutorials/start").glob("[0-9]*.py"))
     link = tab.find_element(By.LINK_TEXT, "Begin the course").get_attribute("href")
-    assert link == (site / "tutorials/models" / first.with_suffix(".html").name).as_uri()
+    assert link == (site / "tutorials/start" / first.with_suffix(".html").name).as_uri()
 
 
 def test_formulas_are_typeset_and_no_page_loads_from_the_network(tab, site):

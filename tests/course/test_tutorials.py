@@ -118,6 +118,18 @@ def test_the_cells_for_the_real_model(lesson, tmp_path):
     assert "Skipped" not in printed_by(lesson, tmp_path)
 
 
+@pytest.mark.real_model
+def test_the_capstones_engine_answers_on_every_model(tmp_path):
+    load_model(SMOLLM)
+    lesson, solution = (
+        (TUTORIALS / part / "01_your_engine.py").read_text("utf-8") for part in ("capstone", "capstone/solutions")
+    )
+    answer = solution[solution.index("def partial_attention") : solution.index("print(")]
+    (tmp_path / "solved.py").write_text(lesson.replace("def answer(", f"{answer}def answer("), "utf-8")
+    printed = printed_by(tmp_path / "solved.py", tmp_path)
+    assert printed.count("? the pilot bows .") == 7 and printed.count("My cat is called Biscuit") == 2, printed
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("lesson", [path for path in LESSONS if "_on_a_gpu(" in path.read_text(encoding="utf-8")])
 def test_the_cells_for_a_gpu(lesson, tmp_path):
@@ -230,6 +242,27 @@ MISTAKES = [
     slow("text_to_reply", " - chances < top_p", " <= max(top_p, chances[0]) + 1e-9", "takes the sum to `top_p`"),
     slow("text_to_reply", "weights.sum()", "np.exp(scaled - scaled.max()).sum()", "after the temperature and top-k"),
     slow("text_to_reply", "scaled[best] - scaled.max()", "np.minimum(scaled[best], 700)", "near 1,000"),
+    slow("words_in_words_out", "1 + 53", "53", "the fact is in 10"),
+    slow("words_in_words_out", "1 + 53", "55", "smaller pool will do"),
+    slow("inside_a_trained_model", "own[:, position]", "own.max(axis=1)", "own position"),
+    slow("inside_a_trained_model", "np.mean(on_the_deed", "np.max(on_the_deed", "Average over"),
+    slow("inside_a_trained_model", "np.mean(on_the_deed, axis=0).argmax()", "2", "in the trained"),
+    slow("your_engine", ".copy()", "", "needs a copy"),
+    slow(
+        "your_engine",
+        "self.pool[block] = self.host[chunk]",
+        "self.pool[block, :, 0] = self.host[chunk][:, 0]",
+        "all of",
+    ),
+    slow("your_engine", "values in pieces:", "values in list(pieces):", "before asking for the next"),
+    slow("your_engine", "np.exp(own_log_mass - both) * own", "own", "share of the mass"),
+    slow(
+        "your_engine",
+        "np.logaddexp(log_mass, own_log_mass)",
+        "np.log(np.exp(log_mass) + np.exp(own_log_mass))",
+        "apart",
+    ),
+    slow("your_engine", "return shares.max(axis=0)", "return np.arange(shares.shape[1])", "not recalled"),
     slow("measuring", "keys * kv_heads", "keys * heads", "Memory binds"),
     slow("measuring", "(stored + in_and_out)", "stored", "Memory binds"),
     slow("measuring", "size * kv_bytes", "size * 2", "keys=500"),

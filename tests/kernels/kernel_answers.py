@@ -9,11 +9,12 @@ from pathlib import Path
 TUTORIALS = Path(__file__).parents[2] / "tutorials"
 SOLUTIONS = sorted(TUTORIALS.glob("kernels/solutions/0[1-8]_*.py"))  # those that are kernels
 PROPERTY = TUTORIALS / "testing/solutions/05_kernel_properties.py"
+TWIN = TUTORIALS / "capstone/solutions/02_your_kernel.py"
 
 
 def solution(check):
     """The source of the solution that `check_{check}` judges, without the lesson's other checks."""
-    sources = [path.read_text(encoding="utf-8") for path in [*SOLUTIONS, PROPERTY]]
+    sources = [path.read_text(encoding="utf-8") for path in [*SOLUTIONS, PROPERTY, TWIN]]
     (source,) = [source for source in sources if f"print(check_{check}(" in source]
     return re.sub(rf"^print\(check_(?!{check}\().*\n", "", source, flags=re.MULTILINE)
 

@@ -206,6 +206,20 @@ def test_a_weak_property_of_a_kernel_misses_just_the_bugs_that_it_should(simulat
     assert "Not yet: it catches 3 of 7" in said
 
 
+@pytest.mark.parametrize(
+    ("hint", "edits"),
+    [
+        ("launches no kernel", ["    used, out =", "    return q\n    used, out ="]),
+        ("logits are off", ["np.float32(scale)", "np.float32(1)"]),
+        ("fails on your own kernel", ["table.blocks >= 0", "table.blocks >= -1"]),
+        ("3 of 4", ["kv_heads=2", "kv_heads=1"]),
+        ("unused entries", ["unused=unused", "unused=0"]),
+    ],
+)
+def test_a_wrong_twin_or_a_weak_property_of_it_gets_its_hint(simulate, tmp_path, hint, edits):
+    assert hint in simulate(printed, edited("twin", *edits), tmp_path).partition("Not yet: ")[2]
+
+
 @pytest.mark.parametrize(("check", "barrier"), BARRIERS)
 def test_a_kernel_without_any_one_barrier_has_a_race(simulate, tmp_path, check, barrier):
     source = solution(check)

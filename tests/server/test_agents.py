@@ -75,7 +75,7 @@ def test_a_response_is_streamed_in_items_and_its_output_serves_as_input(server):
     items = [event["item"] for event in events if event["type"] == "response.output_item.done"]
     assert items == events[-1]["response"]["output"]
 
-    thought, message, called = (response := server.ok(RESPONSES, body))["output"]
+    thought, message, called = server.ok(RESPONSES, body)["output"]
     assert (thought["summary"], thought["content"][0]["text"], message["content"][0]["text"]) == ([], "Hm.", "Look.")
     assert (called["namespace"], called["name"], called["arguments"]) == ("sea", "tide", '{"port": "Hull"}')
     result = {"type": "function_call_output", "call_id": called["call_id"], "output": "«Six.»"}

@@ -1,8 +1,8 @@
 # %% [markdown]
 # # 1. Your own engine
 #
-# In Models you wrote the ops, and in Paging the pieces of a pager. Each was checked alone. **Do they make an engine that
-# answers a question?**
+# In Models you wrote the ops, and in Paging the pieces of a pager. Each was checked alone. **Do they make an engine
+# that answers a question?**
 #
 # Here you join them, as [`minimal.py`](../../refimpl/minimal.py) does. You need Models 1 and Paging 2, 7 and 11. The
 # [glossary](../glossary.md) has the terms. First we collect the ops that you have written. Where one is missing, ours

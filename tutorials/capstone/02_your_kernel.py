@@ -4,8 +4,8 @@
 # In [Kernels 5](../kernels/05_attention.py) you wrote paged attention, and our checker tried it on cases of our
 # choosing. **What does it take to put it into the real engine, and to trust it there?**
 #
-# It takes a *twin*: a function with the NumPy op's arguments, which launches your kernel. And it takes a property, as in
-# [Testing 5](../testing/05_kernel_properties.py), that holds the twin to the op.
+# It takes a *twin*: a function with the NumPy op's arguments, which launches your kernel. And it takes a property, as
+# in [Testing 5](../testing/05_kernel_properties.py), that holds the twin to the op.
 
 # %%
 import os
@@ -31,7 +31,7 @@ from refimpl.ops.types import BlockTable, Rows
 # The trained Qwen has read a story, in a pool of eight blocks of 4 tokens, with the fact pinned. `decoding_with` puts a
 # function in place of `ops.attend` while it reads the question's last word. Ours is a spy.
 #
-# **Predict.** The text has 38 chunks. Is the block table as long as the text, or as the pool?
+# **Predict.** The text has 42 chunks. Is the block table as long as the text, or as the pool?
 
 # %% tags=["answer"]
 calls = []
@@ -49,7 +49,7 @@ with decoding_with(spy):
 ((q, keys, values, table, positions, scale),) = calls
 print("q", q.shape, " keys.codes", keys.codes.shape, " positions", positions, f" scale {scale:.3f}")
 print("blocks", table.blocks, " starts", table.starts)
-assert context.model.tokenizer.decode([logits.argmax()]) == deed and context.page_table.chunks == 38
+assert context.model.tokenizer.decode([logits.argmax()]) == deed and context.page_table.chunks == 42
 assert len(table.blocks) < 10
 
 # %% tags=["answer", "plot"]
@@ -79,7 +79,9 @@ def careless(q, keys, values, table, positions, scale):
 context, last, deed = ready_to_answer()
 with decoding_with(careless):
     wrong = context.feed(last)
-print(context.model.tokenizer.decode([wrong.argmax()]), f"with logits that differ by {np.abs(wrong - logits).max():.0e}")
+print(
+    context.model.tokenizer.decode([wrong.argmax()]), f"with logits that differ by {np.abs(wrong - logits).max():.0e}"
+)
 assert wrong.argmax() == logits.argmax() and not np.array_equal(wrong, logits)
 
 # %% [markdown] tags=["answer"]
@@ -90,13 +92,13 @@ assert wrong.argmax() == logits.argmax() and not np.array_equal(wrong, logits)
 # ## Exercise
 #
 # 1. Paste your kernel from Kernels 5 over the stub.
-# 2. Write `my_attend`. Drop the table's unused entries, and launch a thread block for each query head, with a thread for
-#    each dimension. The rows themselves are `keys.codes` and `values.codes`.
+# 2. Write `my_attend`. Drop the table's unused entries, and launch a thread block for each query head, with a thread
+#    for each dimension. The rows themselves are `keys.codes` and `values.codes`.
 # 3. Write the property: on drawn cases, `attend` equals `ops.attend` within 1e-4. `case_of` makes a case. The last of
 #    its chunks must hold `position`.
 #
-# The checker runs the engine on your twin, runs your property on it, and then plants four bugs for the property to catch.
-# The simulator is slow, so keep the cases small.
+# The checker runs the engine on your twin, runs your property on it, and then plants four bugs for the property to
+# catch. The simulator is slow, so keep the cases small.
 
 # %%
 NO_SCALES = np.empty((6, 2, 4, 0), np.float16)  # only quantised rows have any

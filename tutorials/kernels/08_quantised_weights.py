@@ -85,7 +85,7 @@ assert bits == 4.5 and round(size / 3e12 * 1e6) == 17
 #
 # In the ladder `cuda_kernels/ops/quantised/`, a thread takes 32 weights of a row at a time, called a *piece*. Two
 # device functions hide the format: `load` fetches a piece's bytes into registers, and `decode` turns them into floats.
-# So these kernels serve all 14 formats. A `PackedMatrix` is the weights as they lie on the device. `launch_per_element`
+# So these kernels serve all 20 formats. A `PackedMatrix` is the weights as they lie on the device. `launch_per_element`
 # starts a thread for each output, and `element()` tells a thread which is its own.
 
 # %%
@@ -234,7 +234,7 @@ print(check_q4_1_kernel(q4_1_kernel))
 # %% [markdown]
 # ## Read next
 #
-# - [`weight_blocks.py`](../../refimpl/ops/formats/weight_blocks.py): all 14 formats, in a few lines of NumPy each.
+# - [`weight_blocks.py`](../../refimpl/ops/formats/weight_blocks.py): all 20 formats, in a few lines of NumPy each.
 # - [`formats.py`](../../cuda_kernels/ops/quantised/formats.py) and
 #   [`pieces.py`](../../cuda_kernels/ops/quantised/pieces.py): `load` and `decode`, and their tricks with bits.
 # - [`tensor_cores.py`](../../cuda_kernels/ops/quantised/tensor_cores.py): 16 tokens at once, with lesson 7's `mma`.

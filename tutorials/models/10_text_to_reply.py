@@ -17,6 +17,7 @@ from refimpl.bench.facts import story
 from refimpl.course.fixtures import load_fixture
 from refimpl.course.pictures import canvas, show
 from refimpl.course.sampling_exercise import check_choose
+from refimpl.course.village import load_trained
 from refimpl.decoding.sampling import Sampler
 
 # %% [markdown]
@@ -174,18 +175,21 @@ assert np.allclose(wins, np.exp(logits), atol=0.01)
 # position does not depend on how many draws came before. A reply is then the same if it is stopped and resumed, or if
 # [guessed tokens](../paging/10_speculation.py) are drawn and thrown away.
 #
-# Here is the whole way from a string to a reply, once in one call and once in two. The weights are random, so the reply
-# is random bytes. `kvflash chat MODEL` does just this with a trained model.
-
+# Here is the whole way from a string to a reply, once in one call and once in two. We take the trained model of
+# [the first lesson](../start/01_words_in_words_out.py), which goes on with a story. `kvflash chat` does just this.
 
 # %%
+trained = load_trained("qwen")
+
+
 def reply(seed, lengths):
-    context = Context(model)
-    context.feed(tokenizer.encode_chat([{"role": "user", "content": "Hi"}]))
+    context = Context(trained)
+    context.feed(trained.tokenizer.encode_chat([{"role": "user", "content": "the baker sings . cold rain"}]))
     return [token for length in lengths for token in context.generate(length, temperature=1, seed=seed, stop=[])]
 
 
-print(ascii(tokenizer.decode(reply(seed=7, lengths=[12]))))
+for seed in (7, 8):
+    print(trained.tokenizer.decode(reply(seed, lengths=[12])))
 assert reply(7, [12]) == reply(7, [5, 7]) != reply(8, [12])
 
 # %% [markdown]

@@ -87,7 +87,9 @@ assert np.sort(left[50])[-2] < 0.01 and 0.2 < left[50].max() < 0.35
 # %% tags=["answer", "plot"]
 axes = canvas()
 axes.plot(left, label=[f"head {head}" for head in range(4)])
-axes.set(xlabel="tokens since the deed", ylabel="share of the largest difference", title="DeltaNet's state forgets a deed")
+axes.set(
+    xlabel="tokens since the deed", ylabel="share of the largest difference", title="DeltaNet's state forgets a deed"
+)
 axes.legend()
 show()
 
@@ -123,12 +125,12 @@ for word, expert in zip(story.split(), choices[::2], strict=True):  # the layers
     sent[kind][expert] += 1
 for kind, experts in sent.items():
     print(f"{kind:8}", "  ".join(f"expert {expert}: {count:3}" for expert, count in experts.most_common()))
-assert sent["jobs"].most_common(1)[0][0] not in dict(sent["deeds"].most_common(2))
-assert max(sent["weather"].values()) > 0.9 * sent["weather"].total()
+assert len(sent["jobs"]) == 1 and not sent["jobs"].keys() & sent["deeds"].keys() and len(sent["weather"]) == 4
+assert max(sent["deeds"].values()) > 0.9 * sent["deeds"].total()
 
 # %% [markdown] tags=["answer"]
-# No. Jobs go mostly to one expert and deeds to others, and nearly every word about the weather goes to the same one.
-# The split is rough, though. Experts divide the work in whatever way lowers the loss, and not by our kinds of word.
+# No. Every job goes to one expert, and nearly every deed to another. But the words about the weather are spread over
+# all four. Experts divide the work in whatever way lowers the loss, and not by our kinds of word.
 
 # %% [markdown]
 # ## Break it: hide one key
@@ -167,6 +169,6 @@ print(check_retrieval_head(retrieval_head))
 # %% [markdown]
 # ## Read next
 #
-# - [`train.py`](../../refimpl/course/village/train.py): how these models were trained, in a few minutes on one core.
+# - [`train.py`](../../refimpl/course/village/train.py): how these models were trained, in a minute and a half each, on one core.
 # - Olsson et al., [In-context Learning and Induction Heads](https://arxiv.org/abs/2209.11895), 2022.
 # - Wu et al., [Retrieval Head Mechanistically Explains Long-Context Factuality](https://arxiv.org/abs/2404.15574), 2024.

@@ -58,7 +58,9 @@ def run(args: argparse.Namespace) -> None:
     pool, chunk, length = puzzle.pool, puzzle.chunk, len(puzzle.ids)
     print(f"Hidden at token {puzzle.answer_at:,} of a {length:,}-token story:  {puzzle.sentence}")
     print(f"Asked at the end:  {puzzle.question}")
-    print(f"Each mark is a {chunk}-token chunk:  # resident  . on the host  F the fact, resident  f the fact, on the host")
+    print(
+        f"Each mark is a {chunk}-token chunk:  # resident  . on the host  F the fact, resident  f the fact, on the host"
+    )
     rehearse(model, settings_for(model, pool, None, None, chunk=chunk), length)
     for label, size, policy in [
         ("full cache", None, None),
@@ -87,7 +89,7 @@ def _in_prose(tokenizer: Tokenizer, seed: int) -> Puzzle:
 def _in_the_village(tokenizer: Tokenizer, seed: int) -> Puzzle:
     riddle = village.riddle(seed)
     ids, told = tokenizer.encode(riddle.prompt), (riddle.position, riddle.answer, riddle.question, riddle.opening)
-    return Puzzle(ids, *told, riddle.is_answered_by, pool=160, chunk=16, lookahead=len(ids) - len(riddle.story.split()))
+    return Puzzle(ids, *told, riddle.is_answered_by, pool=160, chunk=16, lookahead=riddle.question_length)
 
 
 def _ask(context: Context, tokenizer: Tokenizer, label: str, puzzle: Puzzle) -> None:

@@ -16,5 +16,9 @@ def check_pool(pool: int) -> None:
     (context := Context(model, pool, "lru", chunk=CHUNK)).feed(ids)
     kept, fact = context.resident_chunks(), long.position // CHUNK
     said = f"{long.opening} {model.tokenizer.decode(list(context.generate(2)))}"
-    require(fact in kept, f"it says '{said}' The pool has chunks 0 and {kept[1]} to {kept[-1]}, and the fact is in {fact}.")
-    require(kept[1] == fact, f"it says '{said}' But a smaller pool will do, as this one reaches back to chunk {kept[1]}.")
+    require(
+        fact in kept, f"it says '{said}' The pool has chunks 0 and {kept[1]} to {kept[-1]}, and the fact is in {fact}."
+    )
+    require(
+        kept[1] == fact, f"it says '{said}' But a smaller pool will do, as this one reaches back to chunk {kept[1]}."
+    )

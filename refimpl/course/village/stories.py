@@ -65,6 +65,11 @@ class Riddle(NamedTuple):
         return f"{self.story} {self.question} {self.opening}"
 
     @property
+    def question_length(self) -> int:
+        """The prompt's words after the story."""
+        return len(self.prompt.split()) - len(self.story.split())
+
+    @property
     def position(self) -> int:
         """Of the deed, in the story."""
         return self.story.split().index(self.deed)

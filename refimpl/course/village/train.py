@@ -41,7 +41,12 @@ COMMON = {
     "pad_token_id": None,
     "eos_token_id": IDS[END],
 }
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "shared_expert_intermediate_size": 24}
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 24,
+}
 WINDOWED = {"layer_types": [SLIDING, FULL], "sliding_window": 4, "intermediate_size": 64}
 CONFIGS: dict[str, dict[str, Any]] = {
     "qwen": EXPERTS
