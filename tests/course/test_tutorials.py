@@ -127,8 +127,14 @@ def test_the_cells_for_a_gpu(lesson, tmp_path):
 
 @pytest.mark.slow
 @each_lesson
-def test_its_solution_is_right(lesson, installed, tmp_path):
-    printed = printed_by(lesson.parent / "solutions" / lesson.name, tmp_path, PYTHONPATH=str(installed))
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_its_solution_is_right(lesson, tmp_path, capsys):
+    solution = lesson.parent / "solutions" / lesson.name
+    if lesson.parent.name in ("kernels", "testing"):  # they need the simulator, or Hypothesis without our profile
+        printed = printed_by(solution, tmp_path)
+    else:
+        runpy.run_path(str(solution))
+        printed = capsys.readouterr().out
     assert printed.splitlines()[-1] == "Right." and "Not yet" not in printed
 
 
