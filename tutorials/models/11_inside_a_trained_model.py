@@ -169,6 +169,7 @@ print(check_retrieval_head(retrieval_head))
 # %% [markdown]
 # ## Read next
 #
-# - [`train.py`](../../refimpl/course/village/train.py): how these models were trained, in a minute and a half each, on one core.
+# - [`train.py`](../../refimpl/course/village/train.py): how these models were trained.
 # - Olsson et al., [In-context Learning and Induction Heads](https://arxiv.org/abs/2209.11895), 2022.
-# - Wu et al., [Retrieval Head Mechanistically Explains Long-Context Factuality](https://arxiv.org/abs/2404.15574), 2024.
+# - Wu et al., [Retrieval Head Mechanistically Explains Long-Context
+#   Factuality](https://arxiv.org/abs/2404.15574), 2024.

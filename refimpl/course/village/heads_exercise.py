@@ -37,8 +37,8 @@ def check_retrieval_head(retrieval_head: Callable[..., Any]) -> None:
     # Head 0 is the sharpest, but looks elsewhere. Heads 1 and 3 each win one riddle, and head 2 wins on average.
     on_the_deed, positions = np.array([[0, 0.9, 0.7, 0.1], [0, 0.1, 0.7, 0.9]]), [1, 3]
     made_up = [np.zeros((4, length)) for length in (3, 5)]
-    for weights, deed, position in zip(made_up, on_the_deed, positions, strict=True):
-        weights[:, 0], weights[:, position] = 1 - deed, deed
+    for own, deed, position in zip(made_up, on_the_deed, positions, strict=True):
+        own[:, 0], own[:, position] = 1 - deed, deed
     hints = ["Look only at each riddle's own position.", "Average over all the riddles."]
     given = retrieval_head(made_up, positions)
     require(given == 2, f"on two made-up riddles it gives {given}, not 2. {hints[bool(np.any(given))]}")

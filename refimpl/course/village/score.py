@@ -10,8 +10,9 @@ ARMS = {"full cache": (None, None), "exact": (160, None)} | {name: (160, name) f
 
 def reply(model: Model, asked: Riddle, arm: str) -> str:
     assert model.tokenizer
-    context, ids = Context(model, *ARMS[arm], chunk=16), model.tokenizer.encode(asked.prompt)
-    context.feed(ids, lookahead=asked.question_length)
+    pool, policy = ARMS[arm]
+    context = Context(model, pool, policy, chunk=16)
+    context.feed(model.tokenizer.encode(asked.prompt), lookahead=asked.question_length)
     return model.tokenizer.decode(list(context.generate(2)))
 
 

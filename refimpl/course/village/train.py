@@ -80,7 +80,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 def story(rng: random.Random, length: int, weathery: float) -> tuple[list[int], list[bool]]:
     """The ids, and which of them are answers: deeds that were told before."""
     deeds: dict[str, str] = {}
-    jobs, words, answers = rng.sample(JOBS, rng.randint(LEAST_FACTS, min(length // 9, 40))), [], set()
+    jobs, words, answers = rng.sample(JOBS, rng.randint(LEAST_FACTS, min(length // 9, 40))), list[str](), set()
     while len(words) < length:
         if rng.random() < weathery:
             words += weather(rng)
@@ -114,7 +114,7 @@ def untrained(name: str) -> Any:
 
 def optimisers_for(model: Any) -> list[Any]:
     """Muon for the layers' matrices, and AdamW for the rest. With AdamW alone, Laguna never leaves the flat stretch."""
-    matrices, others = [], []
+    matrices, others = list[Any](), list[Any]()
     for name, tensor in model.named_parameters():
         (matrices if "layers" in name and tensor.ndim == 2 and min(tensor.shape) > 8 else others).append(tensor)
     return [
