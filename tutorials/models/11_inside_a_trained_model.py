@@ -62,8 +62,8 @@ show()
 
 # %% [markdown] tags=["answer"]
 # At the deed. Its key says "I follow this job", and its value says which deed it is. A head that works like this is
-# called an *induction head*, or a *retrieval head*. This model has nothing else to do, so all four heads work so. A large
-# model has a few among hundreds, and the policy `scan` is built to listen to those.
+# called an *induction head*, or a *retrieval head*. This model has nothing else to do, so all four heads work so. A
+# large model has a few among hundreds, and the policy `scan` is built to listen to those.
 
 # %% [markdown]
 # ## What DeltaNet's state forgets
@@ -135,7 +135,8 @@ assert max(sent["deeds"].values()) > 0.9 * sent["deeds"].total()
 # %% [markdown]
 # ## Break it: hide one key
 #
-# **Predict.** Attention may read every position but the deed's. DeltaNet still sees the whole text. Is the answer right?
+# **Predict.** Attention may read every position but the deed's. DeltaNet still sees the whole text. Is the answer
+# right?
 
 
 # %% tags=["answer"]
