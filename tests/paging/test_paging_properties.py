@@ -83,6 +83,20 @@ def test_an_abandoned_wide_batch_leaves_the_table_as_it_was(pool, chunks, width)
 
 
 @many
+@given(pools(), st.integers(0, 9), st.integers(0, 63))
+def test_a_wide_batch_pages_out_the_chunk_that_it_began_in_only_once_that_is_written(pool, chunks, rows):
+    width = 2 * pool["pool"] // pool["chunk"]
+    pager = filled(pool | {"batch": width + 1}, chunks + pool["sinks"])
+    began_in = pager.table.chunks
+    pager.append(rows % pool["chunk"])
+    batch = WideBatch(pager, width * pool["chunk"])
+    batch.begin()
+    pager.pool.memory[batch.block_of[began_in]] = 200
+    batch.finish()
+    assert began_in not in pager.table.block_of and (pager.host[began_in] == 200).all()
+
+
+@many
 @given(pools(), st.data())
 def test_blanking_zeroes_the_slots_named_and_no_others(pool, data):
     pool = filled(pool, 0).pool
