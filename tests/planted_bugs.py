@@ -92,7 +92,7 @@ BUGS = {
     "placement-ignored": Bug(
         "paging.pager:Pager.empty_table", "s.placement_seed", "None", "test_guarantees.py::test_relocation", "no seed"
     ),
-    "unprotected-tail": Bug("paging.page_table:PageTable.is_protected", " - self.tail", "", PAGER, "rule `victim`"),
+    "unprotected-tail": Bug("paging.page_table:PageTable.is_protected", " - self.tail", "", PAGER, "rule `protected`"),
     "missing-score-of-0": Bug("paging.page_table:PageTable._worth", "return 0,", "return 1,", PAGER, "(score nan)"),
     "pin-recalls-nothing": Bug("paging.page_table:PageTable.pin", "self._recall_pinned()", "[]", PAGER, "rule `pin`"),
     "older-wins-a-tie": Bug(
@@ -144,7 +144,7 @@ BUGS = {
     "guesses-not-counted": Bug(
         "context:Context._counting_down",
         "countdown - 1",
-        "countdown - (not self._speculator or self._speculator._round_tokens < 2)",
+        "countdown - (getattr(self._stepper, '_round_tokens', 0) < 2)",
         MACHINE,
         "stopped early",
     ),
@@ -160,7 +160,7 @@ BUGS = {
         "so_far.log_mass[:] = log_mass",
         "so_far.log_mass[:] = part.log_mass",
         EXACT,
-        NOT_CLOSE,
+        "median",
     ),
     "stale-absent-chunks": Bug(
         "paging.streaming:Streamer._stream",

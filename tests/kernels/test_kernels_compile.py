@@ -9,6 +9,7 @@ import subprocess
 import sys
 from functools import cache
 from importlib.util import find_spec
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -127,9 +128,12 @@ def test_random_weights_compile():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", [*SMALL_CARDS, "sm_90"])
-@pytest.mark.parametrize("name", names(QUICK))
-def test_quick_cases_compile_for_every_card(name, card):
+@pytest.mark.parametrize(
+    ("name", "card"),
+    [(name, card) for name, alike in zip(names(QUICK), cycle(SMALL_CARDS[1:])) for card in ("sm_75", alike, "sm_90")],
+)
+def test_quick_cases_compile_for_each_kind_of_card(name, card):
+    """sm_86, sm_89 and sm_120 have the same shared memory, and so the same tiles. So they take turns."""
     if not fits_the_card(name, CARDS[card]):
         pytest.skip("this rung is not for this card")
     assert_compiles_well(launches_of(name, CARDS[card]))
