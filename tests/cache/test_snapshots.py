@@ -264,6 +264,7 @@ def test_a_full_disk_leaves_the_earlier_snapshot_whole(saved):
     assert saved.read_bytes() == before and list(saved.parent.iterdir()) == [saved]
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_save_leaves_the_earlier_snapshot_whole(saved):
     before = saved.read_bytes()
     code = """if True:

@@ -91,6 +91,7 @@ def places_in(value):
             yield from places_in(value[key])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_no_malformed_value_gives_a_traceback(variant, tmp_path):
     config = json.loads((FIXTURES / variant / "config.json").read_text())

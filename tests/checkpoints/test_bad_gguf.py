@@ -111,6 +111,7 @@ def test_parts_that_are_missing_renamed_or_mixed_up(tmp_path):
     assert "token_embd.weight is in" in refusal(first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow) for n in GOLDEN if "62" not in n])
 def test_no_malformed_value_gives_a_traceback(name, tmp_path):
     keys, tensors = contents(golden(name))

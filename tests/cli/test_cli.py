@@ -153,6 +153,7 @@ def test_with_no_gpu_cuda_is_refused_and_auto_says_why(monkeypatch):
     assert reason.removeprefix("kvflash: ") in auto.communicate()[1].decode() and auto.returncode == 0
 
 
+@pytest.mark.slow
 def test_piped_text_is_utf_8_whatever_the_locale(monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     process = command("generate", MODEL, "--prompt", "Hi", "--max-tokens", 30, "--device", "cpu")
@@ -162,6 +163,7 @@ def test_piped_text_is_utf_8_whatever_the_locale(monkeypatch):
 ENDLESS = ["--device", "cpu", "--max-tokens", 7000, "--temperature", 0.7, "--top-k", 3, "--seed", 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["ctrl-c", "closed pipe"])
 def test_an_interrupted_answer_ends_quietly(ending):
     process = command("generate", MODEL, "--prompt", "Hi", *ENDLESS)
@@ -192,6 +194,7 @@ def test_a_bad_chat_line_is_named_and_the_conversation_goes_on(kvflash):
     assert status == 2 and err.count("kvflash: ") == 5 and "wrote 2" in err
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(tmp_path):
     keyboard, terminal = os.openpty()
     process = command("chat", MODEL, *ENDLESS, stdin=terminal)

@@ -19,6 +19,7 @@ runpy.run_module("refimpl", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", ["numpy._core", "tokenizers"])
 def test_ctrl_c_during_the_imports_gives_no_traceback(module):
     done = subprocess.run([sys.executable, "-c", PRESS_CTRL_C_ON_IMPORT.format(module), "--help"], capture_output=True)

@@ -88,6 +88,7 @@ def survives(path):
             use(path)
 
 
+@pytest.mark.slow
 @settings(max_examples=30 * settings.default.max_examples)
 @given(st.data())
 def test_spoiled_values_give_a_verdict_or_a_clear_error(tmp_path, data):
@@ -118,6 +119,7 @@ def write_long_trace(path, events, blocks):
     return path
 
 
+@pytest.mark.slow
 def test_checking_streams(tmp_path):
     path = write_long_trace(tmp_path / "trace", 20_000, blocks=64)
     tracemalloc.start()

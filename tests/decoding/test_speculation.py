@@ -282,6 +282,7 @@ def chi_square(model, draw, runs=500):
     return ((counts[wanted > 0] - expected) ** 2 / expected).sum()
 
 
+@pytest.mark.slow
 def test_sampling_has_the_targets_distribution_and_a_biased_sampler_is_caught():
     def fair(context, seed):
         return list(context.generate(2, 1.0, seed, stop=[], top_k=4))

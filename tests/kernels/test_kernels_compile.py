@@ -110,6 +110,7 @@ def test_the_gather_from_host_memory_compiles():
     assert_compiles_well(launches(TURING, gather, 0, 64, np.zeros(3, np.int64), 0, 32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["linear-bf16-1x3x1096", "gated_mlp-batch", "attend-f16-6-2-64-decode"])
 def test_the_oldest_card_gets_kernels_that_it_can_run(name):
     assert_compiles_well(launches_of(name, TURING))

@@ -33,6 +33,7 @@ def rounded_product(x, weight):
     return (x.astype(weight.dtype).astype(np.float64) @ weight.astype(np.float64).T).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
 def test_a_wide_batch_is_rounded_to_the_weights_type(run, dtype):
     rng = np.random.default_rng(0)

@@ -71,6 +71,7 @@ def test_plan_gives_the_known_sizes(name, tmp_path, capsys):
     assert abs(f16["weight_bytes"] / 1e9 - weights) < 0.012  # we hold norms and the like in float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "stop_ids", "bos"),
     [

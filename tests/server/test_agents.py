@@ -103,6 +103,7 @@ TYPED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "fields"), TYPED)
 def test_each_api_can_ask_for_typed_output_and_names_a_bad_schemas_place(server, path, fields):
     body = ({"input": "Hi"} if path == RESPONSES else asking("Hi")) | fields | {"max_tokens": 200}
@@ -141,6 +142,7 @@ def test_claude_codes_fields_are_taken_and_its_billing_line_is_not_read(server):
     assert count(tools=tools, messages=messages)["input_tokens"] > count(messages=messages)["input_tokens"] + 500
 
 
+@pytest.mark.slow
 def test_any_length_is_counted_and_an_overflow_has_the_words_that_clients_know(server):
     short, long = (server.ok(f"{MESSAGES}/count_tokens", asking("ab cd " * n))["input_tokens"] for n in (1, 100_001))
     assert long - short == 600_000

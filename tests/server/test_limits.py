@@ -65,6 +65,7 @@ def test_brackets_and_quotes_inside_strings_do_not_count(monkeypatch, value):
         limits.read_json(json.dumps([value]).encode(), "it")
 
 
+@pytest.mark.slow
 def test_a_slow_template_is_stopped_and_an_endless_one_does_not_outlive_sigterm(tmp_path):
     folder = talking_checkpoint(tmp_path / "model", generation={"do_sample": True, "temperature": 5.0})
     (folder / "chat_template.jinja").write_text(

@@ -87,6 +87,7 @@ def test_a_key_and_named_pages_and_then_sigterm(talking):
         assert server.process.wait(30) == 0 and "Traceback" not in server.log and "warning" not in server.log
 
 
+@pytest.mark.slow
 def test_the_experts_profile_is_saved_as_the_server_ends(tmp_path):
     mixture, path = talking_checkpoint(tmp_path / "mixture", "qwen3_5_moe"), tmp_path / "uses.json"
     with serving(mixture, "--device", "cpu", "--max-ctx", 1024, "--save-expert-profile", path) as server:

@@ -67,6 +67,7 @@ def answer(service, chat, seed=0, bias=None, **others):
     return *("".join(piece for piece in pieces if isinstance(piece, kind)) for kind in (Reasoning, Text)), report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("think", [False, True])
 def test_an_answer_fits_its_schema_after_any_reasoning(service, think):
     serving, chat = service(), Chat(USER, {"enable_thinking": think}, format=Schema(TRIP, "here"))
@@ -84,6 +85,7 @@ def test_a_budget_ends_the_reasoning_and_the_format_still_holds(service):
     assert reasoning == "aaa" and text.startswith("{")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", SIGNS)
 @pytest.mark.parametrize("schema", [TRIP, EITHER], ids=["trip", "either"])
 def test_a_forced_call_fits_its_tool(service, form, schema):
@@ -125,6 +127,7 @@ def test_speculation_and_exact_mode_give_the_same_tokens(service, monkeypatch):
     assert len(set(texts)) == 1 and json.loads(texts[0]) and all(each.context.stats.rounds for each in arms[2:])
 
 
+@pytest.mark.slow
 def test_min_p_and_a_bias_follow_their_definitions(service):
     serving = service()
     (context := Context(serving.context.model, kv="f32")).feed([65])

@@ -183,6 +183,7 @@ class Twins(RuleBasedStateMachine):
             self.saved = Conversation(Context.load(self.path, self.model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_a_save_changes_no_later_answer(tmp_path, device, template):
     model = chat_model(tmp_path, template, device=device)

@@ -96,6 +96,7 @@ def test_only_an_empty_context_is_filled(tmp_path):
         PrefixCache(tmp_path).prefill(context, DOCUMENT)
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_folder(tmp_path):
     """The cap holds two of the three prompts, so each process keeps removing what the other is about to read."""
     code = f"""if True:

@@ -72,6 +72,7 @@ def test_alternating_changes_no_bit_and_reads_only_what_is_new(service, pool):
         chats[number] = [*answered, user("And?")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"exact": True}, {"pool": 1000}], ids=["exact", "nothing evicted"])
 @pytest.mark.parametrize("think", [False, True])
 def test_a_warm_request_equals_a_cold_one_within_rounding(service, options, think):
@@ -103,6 +104,7 @@ def test_an_edit_costs_what_follows_it_and_leaves_the_original_whole(service):
     assert read(ask(serving, chat)[1]) < 32
 
 
+@pytest.mark.slow
 def test_the_least_recently_used_is_forgotten_and_a_folder_keeps_its_document(service, tmp_path):
     for cache_dir, least in [(None, 100), (str(tmp_path), 300)]:
         serving = service(conversations=1, cache_dir=cache_dir, batch=1)  # entries end at a batch boundary
@@ -161,6 +163,7 @@ LATE = "{% for m in messages if m.role != 'system' %}{% if loop.last %}{{ tools 
 LATE += "{{ messages[0].content if messages[0].role == 'system' }}{% endif %}<|im_start|>{{ m.content }}{% endfor %}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [None, LATE], ids=["at the start", "before the last turn"])
 def test_a_named_policy_keeps_the_system_prompt_and_the_tools(service, template):
     serving = service(pool=512, policy="lru")
@@ -203,6 +206,7 @@ def test_a_control_token_is_not_taken_for_the_text_that_spells_it(service):
     assert serving.context.tokens == prompt.ids
 
 
+@pytest.mark.slow
 def test_a_system_prompt_that_changes_near_its_end_is_mostly_cached_and_no_bit_changes(service):
     def chat(time, notes=""):
         return [{"role": "system", "content": "Berth 7 is for ferries. " * 40 + time + notes}, user("Where?")]
@@ -222,6 +226,7 @@ FORGETFUL = "{{ tools }}{% for m in messages %}<|im_start|>{{ m.content }}{{ m.t
 FORGETFUL += "'user' not in messages[loop.index:] | map(attribute='role') }}<|im_end|>{% endfor %}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batches", [0, 9, 10**6], ids=["at once", "half way", "never"])
 def test_a_tool_loop_is_read_again_ahead_of_time_and_an_interruption_changes_no_bit(service, batches):
     call = {"id": "1", "type": "function", "function": {"name": "ring_bell", "arguments": {}}}
