@@ -142,7 +142,8 @@ def test_the_cells_for_a_gpu(lesson, tmp_path):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_its_solution_is_right(lesson, tmp_path, capsys):
     solution = lesson.parent / "solutions" / lesson.name
-    if lesson.parent.name in ("kernels", "testing"):  # they need the simulator, or Hypothesis without our profile
+    if re.search("CUDASIM|hypothesis", solution.read_text("utf-8")) or lesson.parent.name in ("kernels", "testing"):
+        # They need the simulator, or Hypothesis without our profile.
         printed = printed_by(solution, tmp_path)
     else:
         runpy.run_path(str(solution))

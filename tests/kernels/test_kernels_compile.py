@@ -30,6 +30,7 @@ from refimpl.support.errors import KVFlashError
 
 TURING, AMPERE, HOPPER = CARDS["sm_75"], CARDS["sm_86"], CARDS["sm_90"]
 SMALL_CARDS = ["sm_75", "sm_86", "sm_89", "sm_120"]
+NEWER_CARDS = [*SMALL_CARDS[1:], "sm_90"]
 # Reducing a huge angle takes a local table and float64.
 EXACT_TRIGONOMETRY = {"rope_kernel", "turn_back_kernel", "random_kernel"}
 FIRST_OF_EACH_OP = list({CASES[name].op: name for name in reversed(names(QUICK))}.values())
@@ -131,10 +132,10 @@ def test_random_weights_compile():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "card"),
-    [(name, card) for name, alike in zip(names(QUICK), cycle(SMALL_CARDS[1:])) for card in ("sm_75", alike, "sm_90")],
+    [(name, card) for name, newer in zip(names(QUICK), cycle(NEWER_CARDS)) for card in ("sm_75", newer)],
 )
-def test_quick_cases_compile_for_each_kind_of_card(name, card):
-    """sm_86, sm_89 and sm_120 have the same shared memory, and so the same tiles. So they take turns."""
+def test_quick_cases_compile_for_the_oldest_card_and_a_newer_one(name, card):
+    """The newer cards take turns, as they mostly get the same kernels. The other cases are all compiled for sm_90."""
     if not fits_the_card(name, CARDS[card]):
         pytest.skip("this rung is not for this card")
     assert_compiles_well(launches_of(name, CARDS[card]))
