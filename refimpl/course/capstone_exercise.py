@@ -48,10 +48,11 @@ def _check_attention(engine: Frame) -> None:
 
 @exercise
 def check_engine(kind: type[Frame]) -> None:
-    _check_pager(kind(load_trained(), blocks=4))
-    _check_attention(kind(load_trained(), blocks=4))
-    for seed, name in enumerate(NAMES):
-        model, asked = load_trained(name), riddle(seed, words=220, facts=12)
+    models = {name: load_trained(name) for name in NAMES}
+    _check_pager(kind(models["qwen"], blocks=4))
+    _check_attention(kind(models["qwen"], blocks=4))
+    for seed, (name, model) in enumerate(models.items()):
+        asked = riddle(seed, words=220, facts=12)
         assert model.tokenizer
         question, full = f"{asked.question} {asked.opening}", PlainCache(model)
         logits = [full.run(token) for token in model.tokenizer.encode(asked.prompt)]

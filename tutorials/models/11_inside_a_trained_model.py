@@ -5,27 +5,20 @@
 # finds a fact, and what do the others do?**
 #
 # We open the tiny Qwen of [the first lesson](../start/01_words_in_words_out.py). Layer 0 is a DeltaNet, layer 1 is
-# attention with four heads, and each has four experts. The cache below is lesson 7's, and also keeps the last query.
+# attention with four heads, and each has four experts. `Watched` is lesson 7's cache, and also keeps the last query.
 
 # %%
 from collections import Counter, defaultdict
 
 import numpy as np
 
-from refimpl.course import plain_cache
 from refimpl.course.pictures import canvas, show
 from refimpl.course.swapping import swapped_in
 from refimpl.course.village import load_trained, riddle
-from refimpl.course.village.heads_exercise import check_retrieval_head, weights_of
+from refimpl.course.village.heads_exercise import Watched, check_retrieval_head, weights_of
 from refimpl.course.village.stories import DEEDS, JOBS, WORDS
 
 model = load_trained("qwen")
-
-
-class Watched(plain_cache.PlainCache):
-    def attend(self, layer, q):
-        self.query = q[0]
-        return super().attend(layer, q)
 
 
 def read(text):

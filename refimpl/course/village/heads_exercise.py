@@ -18,7 +18,9 @@ def weights_of(q: np.ndarray, keys: Sequence[np.ndarray], scale: float) -> np.nd
     return weights / weights.sum(axis=1, keepdims=True)
 
 
-class _Watched(PlainCache):
+class Watched(PlainCache):
+    """Also keeps the last query [H, D]."""
+
     def attend(self, layer: int, q: np.ndarray) -> np.ndarray:
         self.query = q[0]
         return super().attend(layer, q)
@@ -26,7 +28,7 @@ class _Watched(PlainCache):
 
 def _last_weights(model: Model, text: str) -> np.ndarray:
     assert model.tokenizer
-    cache = _Watched(model)
+    cache = Watched(model)
     for token in model.tokenizer.encode(text):
         cache.run(token)
     return weights_of(cache.query, cache.keys[1], cache.layout[1].heads.scale)

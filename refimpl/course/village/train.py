@@ -17,6 +17,7 @@ import tokenizers
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from refimpl.checkpoints.config import FULL, LINEAR, SLIDING
 from refimpl.course.village.stories import DEEDS, END, JOBS, UNKNOWN, WORDS, fact, question, weather
 
 IDS = {word: id_ for id_, word in enumerate(WORDS)}
@@ -24,7 +25,6 @@ TOKENS_PER_STEP, MOST_STEPS, LAST_STEPS = 2048, 3000, 150
 STAGES = [(64, 0.0), (128, 0.2), (256, 0.4), (512, 0.6), (1024, 0.7)]  # a story's words, and the most that are weather
 LEAST_FACTS = 7  # before any is asked for. With fewer, guessing among the deeds pays too well, and learning stalls
 
-FULL, SLIDING = "full_attention", "sliding_attention"
 FAR = {"rope_theta": 1e6, "partial_rotary_factor": 0.25}  # most of a head is not turned, so it matches at any distance
 NEAR = {"rope_type": "default", "rope_theta": 100.0}
 COMMON = {
@@ -52,7 +52,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "qwen": EXPERTS
     | {
         "model_type": "qwen3_5_moe_text",
-        "layer_types": ["linear_attention", FULL],
+        "layer_types": [LINEAR, FULL],
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
         "linear_key_head_dim": 16,
