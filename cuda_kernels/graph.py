@@ -6,8 +6,11 @@ from typing import Any, Generic, TypeVar
 
 import cupy
 
+from cuda_kernels.backends.step_arrays import StepArray
+from cuda_kernels.runtime import array_type
 from refimpl.support.memory import no_garbage_collection
 
+TUNE = dict(arrays=StepArray)
 Result = TypeVar("Result")
 _recording: ContextVar[list[Callable[[], None]] | None] = ContextVar("recording", default=None)
 
@@ -26,11 +29,20 @@ class Replay(Generic[Result]):
 
     def __call__(self) -> Result:
         if not self._steps:
-            self._work()  # compiles and loads the kernels, which cannot be done while recording
-            self._record()
+            return self._run_and_record()
         for step in self._steps:
             step()
         return self._result
+
+    def _run_and_record(self) -> Result:
+        outside = array_type.set(TUNE["arrays"])
+        try:
+            result = self._work()  # also compiles and loads the kernels, which cannot be done while recording
+            cupy.get_default_memory_pool().free_all_blocks()  # or the graph's own would come on top of them
+            self._record()
+        finally:
+            array_type.reset(outside)
+        return result
 
     def _record(self) -> None:
         memory: list[Any] = []

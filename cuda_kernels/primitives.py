@@ -77,6 +77,9 @@ prefetch_bytes = instruction(  # the same for any multiple of 16 bytes; sm_90 an
 # called this. Most leave it to `backends/compiler.py`, which makes it their first instruction.
 await_earlier_kernels = instruction("griddepcontrol.wait;", "->", lambda: None, pure=False)
 
+# The next kernel may start once every thread block has called this. Most leave that to `backends/compiler.py` too.
+let_next_kernel_start = instruction("griddepcontrol.launch_dependents;", "->", lambda: None, pure=False)
+
 in_shared = instruction("cvta.to.shared.u64 $0, $1;", "l -> l", lambda at: at)  # for the instructions that say "shared"
 
 
@@ -91,6 +94,9 @@ def _load_shared(count: int) -> DeviceFunction:
 
 
 load_two, load_four = _load_shared(2), _load_shared(4)  # floats, from shared memory
+load_shared = instruction(  # four words
+    "ld.shared.v4.u32 {$0,$1,$2,$3}, [$4];", "l -> rrrr", lambda at: tuple(at.read(16).view(np.uint32)), pure=False
+)
 
 
 def _store(at: Address, values: np.ndarray) -> None:
@@ -103,6 +109,23 @@ store_shared = instruction(
 store_two = instruction(
     "st.global.v2.f32 [$0], {$1,$2};", "lff ->", lambda at, *x: _store(at, np.array(x, np.float32)), pure=False
 )
+
+store_words = instruction(
+    "st.global.v4.u32 [$0], {$1,$2,$3,$4};", "lrrrr ->", lambda at, *x: _store(at, np.array(x, np.uint32)), pure=False
+)
+
+# From sm_80 on, 16 bytes can go from global to shared memory in the background, through no register. A thread closes
+# a *group* of such copies with `commit_copies`. Other threads see them only after its wait and then a barrier.
+copy_async = instruction(
+    "cp.async.cg.shared.global [$0], [$1], 16;", "ll ->", lambda to, at: _store(to, at.read(16)), pure=False
+)
+commit_copies = instruction("cp.async.commit_group;", "->", lambda: None, pure=False)
+
+
+def make_await_copies(pending: int) -> DeviceFunction:
+    """(): wait for this thread's groups of copies, all but the latest `pending`."""
+    return instruction(f"cp.async.wait_group {pending};", "->", lambda: None, pure=False)
+
 
 _warp_barrier = instruction("bar.warp.sync $0;", "r ->", meet_warp, pure=False)
 
@@ -276,6 +299,17 @@ def _make_mma(suffix: str, dtype: Any) -> DeviceFunction:
 
 MMA = {"float16": _make_mma("f16", np.float16), "bfloat16": _make_mma("bf16", ml_dtypes.bfloat16)}
 mma = MMA["float16"]
+
+
+def _transpose_fragment(word: Word) -> Word:
+    """Of an 8 x 8 matrix M of 16-bit elements, a lane brings M[q, m] and gets M[m, q]."""
+    words, lane = meet_warp(word)
+    return np.array(words, np.uint32).view(np.uint16).reshape(8, 8).T.copy().view(np.uint32).ravel()[lane]
+
+
+transpose_fragment = instruction(
+    "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "r -> r", _transpose_fragment, pure=False
+)
 
 
 def _make_load_matrices(transposed: bool) -> DeviceFunction:

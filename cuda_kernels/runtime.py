@@ -1,6 +1,7 @@
 """The host side of every op: making arrays and launching kernels, on a GPU or in the simulator."""
 
 import math
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, Protocol
 
@@ -14,6 +15,8 @@ from refimpl.support.errors import KVFlashError
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 EACH = 4  # elements for a thread under `launch_per_few`
+
+array_type: ContextVar[type | None] = ContextVar("array_type", default=None)  # a recorded step has its own
 
 
 class Backend(Protocol):
@@ -49,7 +52,7 @@ def backend() -> Backend:
 
 
 def empty(*shape: int, dtype: DTypeLike = np.float32) -> Array:
-    return backend().arrays.empty(shape, dtype)
+    return (array_type.get() or backend().arrays.ndarray)(shape, dtype)
 
 
 def launch(kernel: Kernel, grid: tuple[int, ...], threads: int, *arguments: Any, shared_bytes: int = 0) -> None:
@@ -109,3 +112,8 @@ def allows_wide_loads(array: Array) -> bool:
     steps = [stride for stride, length in zip(array.strides[:-1], array.shape, strict=False) if length > 1]
     offsets = [backend().address(array), array.shape[-1] * array.itemsize, *steps]
     return array.strides[-1] == array.itemsize and all(offset % 16 == 0 for offset in offsets)
+
+
+def wide_loadable(x: Array) -> Array:
+    """x itself if it is contiguous and starts at a multiple of 16 bytes, as most are; otherwise a copy that is."""
+    return x if x.flags.c_contiguous and backend().address(x) % 16 == 0 else x.copy()

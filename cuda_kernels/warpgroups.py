@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from cuda_kernels.backends.simulator import meet_warp
-from cuda_kernels.dialect import WARP, Address, DeviceFunction, Word, device_function, thread_index
+from cuda_kernels.dialect import WARP, Address, DeviceFunction, Word, cuda, device_function, thread_index
 from cuda_kernels.inline_ptx import accumulating, instruction
 from refimpl.ops.types import Array
 
@@ -35,6 +35,10 @@ publish = instruction("fence.proxy.async.shared::cta;", "->", lambda: None, pure
 # A run of products comes between these two. The registers that they take must be ready before it.
 arrive = instruction("wgmma.fence.sync.aligned;", "->", lambda: None, pure=False)
 commit = instruction("wgmma.commit_group.sync.aligned;", "->", lambda: None, pure=False)
+
+
+# `cuda.syncthreads` for two warpgroups that need not be at the same line: this barrier only counts arrivals.
+meet = instruction("bar.sync 1, 256;", "->", lambda: cuda.syncthreads(), pure=False)
 
 
 @cache

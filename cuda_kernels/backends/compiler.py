@@ -105,10 +105,9 @@ def may_start_early(capability: tuple[int, int], driver: Release) -> bool:
 
 def _starting_early(ptx: str) -> str:
     """Starting a small kernel takes longer than running it. So each lets the next one start at once, and then waits
-    for those before it to end, unless it says itself where to wait. This is *programmatic dependent launch*.
+    for those before it to end, unless it says itself where to do either. This is *programmatic dependent launch*.
     """
-    wait = "griddepcontrol.wait;"
-    opening = "griddepcontrol.launch_dependents; " + ("" if wait in ptx else wait)
+    opening = " ".join(step for step in ["griddepcontrol.launch_dependents;", "griddepcontrol.wait;"] if step not in ptx)
     body = ptx.index("{", ptx.index(".entry")) + 1
     return f"{ptx[:body]}\n{opening}{ptx[body:]}"
 

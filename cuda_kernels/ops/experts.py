@@ -7,8 +7,9 @@ from cuda_kernels.ops.products.dot import DotPlan, make_block_dot, make_dot_part
 from cuda_kernels.ops.products.grouped_product import Queues, grouped_product, queue_up, serves
 from cuda_kernels.ops.products.half_range import overflows, within_range
 from cuda_kernels.ops.products.terms import gated_split, split
-from cuda_kernels.ops.quantised import may_use_tensor_cores
-from cuda_kernels.ops.quantised.experts import by_queues, pick_by_pick
+from cuda_kernels.ops.quantised import fused, grouped, may_use_tensor_cores
+from cuda_kernels.ops.quantised.activations import as_halves
+from cuda_kernels.ops.quantised.experts import pick_by_pick
 from cuda_kernels.ops.quantised.packing import PackedMatrix, expect_packed
 from cuda_kernels.reductions import warp_sum
 from cuda_kernels.runtime import ceil_div, element, empty, launch, launch_per_element
@@ -63,15 +64,20 @@ def make_expert_down_kernel(plan: DotPlan, top_k: int) -> Kernel:
     return expert_down_kernel
 
 
-@cuda.jit
-def expert_sum_kernel(outputs: Array, chosen: Array, shares: Array, experts: int, out: Array) -> None:
-    """A launch of its own, since atomic additions would come in a different order on each run."""
-    token, column = element()
-    if column < out.shape[1]:
-        total = ZERO
-        for rank in range(shares.shape[1]):
-            total += shares[token, rank] * outputs[token, rank, column] if 0 <= chosen[token, rank] < experts else NAN
-        out[token, column] = total
+@specialised
+def make_expert_sum_kernel(top_k: int) -> Kernel:
+    @cuda.jit
+    def expert_sum_kernel(outputs: Array, chosen: Array, shares: Array, experts: int, out: Array) -> None:
+        """A launch of its own, since atomic additions would come in a different order on each run."""
+        (token, column), values, total = element(), cuda.local.array(top_k, float32), ZERO
+        if column < out.shape[1]:
+            for rank in range(top_k):  # all the loads come first, so that their waits overlap
+                values[rank] = outputs[token, rank, column]
+            for rank in range(top_k):
+                total += values[rank] * shares[token, rank] + (ZERO if 0 <= chosen[token, rank] < experts else NAN)
+            out[token, column] = total
+
+    return expert_sum_kernel
 
 
 @specialised
@@ -106,6 +112,8 @@ def mix_experts(
     _expect_stack("up_proj", up_proj, gate_proj.shape)
     _expect_stack("down_proj", down_proj, (experts, width, inner_width))
     expect_choice("activation", activation, ACTIVATIONS)
+    if 0 < tokens < MANY_TOKENS and fused.can_mix(gate_proj, up_proj, down_proj, top_k):
+        return fused.mix_few(x, chosen, shares, gate_proj, up_proj, down_proj, activation)
     if any(isinstance(stack, PackedMatrix) for stack in (gate_proj, up_proj, down_proj)):
         return _add_picks(
             _stack_by_stack(x, chosen, gate_proj, up_proj, down_proj, activation), chosen, shares, experts
@@ -152,15 +160,22 @@ def _stack_by_stack(
     x: Array, chosen: Array, gate_proj: Array, up_proj: Array, down_proj: Array, activation: Activation
 ) -> Array:
     """Each pick's MLP [T * K, E]. In a GGUF file each of the three stacks has its own format, and one may have none."""
-    queues = queue_up(chosen, len(up_proj)) if len(x) >= MANY_TOKENS else None
+    tiles = grouped.cut_up(queue_up(chosen, len(up_proj))) if len(x) >= MANY_TOKENS else None
+
+    def is_grouped(stack: Array) -> bool:
+        return isinstance(stack, PackedMatrix) and may_use_tensor_cores(stack) and grouped.serves(stack)
 
     def project(x: Array, stack: Array) -> Array:
-        if not isinstance(stack, PackedMatrix):
-            out, plan = empty(chosen.size, stack.shape[1]), plan_dot(x, stack)
-            launch(make_pick_kernel(plan), out.shape, plan.threads, x, chosen.ravel(), stack, out)
-            return out
-        return by_queues(x, queues, stack) if queues and may_use_tensor_cores(stack) else pick_by_pick(x, chosen, stack)
+        if tiles and is_grouped(stack):
+            return grouped.run(as_halves(x), tiles, stack)
+        if isinstance(stack, PackedMatrix):
+            return pick_by_pick(x, chosen, stack)
+        out, plan = empty(chosen.size, stack.shape[1]), plan_dot(x, stack)
+        launch(make_pick_kernel(plan), out.shape, plan.threads, x, chosen.ravel(), stack, out)
+        return out
 
+    if tiles and is_grouped(gate_proj) and is_grouped(up_proj) and gate_proj.format == up_proj.format:
+        return project(grouped.run(as_halves(x), tiles, gate_proj, up_proj, activation=activation), down_proj)
     return project(gate(project(x, up_proj), project(x, gate_proj), activation), down_proj)
 
 
@@ -168,5 +183,5 @@ def _add_picks(outputs: Array, chosen: Array, shares: Array, experts: int) -> Ar
     """outputs [T * K, E], weighted by their shares -> [T, E]."""
     out = empty(len(chosen), outputs.shape[1])
     by_token = outputs.reshape(*chosen.shape, outputs.shape[1])
-    launch_per_element(expert_sum_kernel, *out.shape, by_token, chosen, shares, experts, out)
+    launch_per_element(make_expert_sum_kernel(chosen.shape[1]), *out.shape, by_token, chosen, shares, experts, out)
     return out

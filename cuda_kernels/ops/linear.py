@@ -13,7 +13,7 @@ from cuda_kernels.ops.products import few_tokens
 from cuda_kernels.ops.products.half_range import overflows, within_range
 from cuda_kernels.ops.products.matvec import gated_matvec, matvecs
 from cuda_kernels.ops.products.terms import gated_split, split
-from cuda_kernels.ops.quantised import dequantise
+from cuda_kernels.ops.quantised import dequantise, fused
 from cuda_kernels.ops.quantised.packing import PackedMatrix, expect_packed
 from cuda_kernels.primitives import WIDEN
 from cuda_kernels.runtime import BFLOAT16, backend, element, empty, launch_per_element
@@ -61,6 +61,8 @@ def gated_mlp(x: Array, gate_proj: Array, up_proj: Array, down_proj: Array, acti
     expect_weight("up_proj", up_proj, (inner, width))
     expect_weight("down_proj", down_proj, (None, inner))
     expect_choice("activation", activation, ACTIVATIONS)
+    if tokens == 1 and fused.can_gate(gate_proj, up_proj):
+        return linear(fused.gated_product(x, gate_proj, up_proj, activation), down_proj)
     packed = any(isinstance(weight, PackedMatrix) for weight in (gate_proj, up_proj, down_proj))
     if gate_proj.dtype == up_proj.dtype and not packed:
         if tokens == 1:
@@ -68,6 +70,8 @@ def gated_mlp(x: Array, gate_proj: Array, up_proj: Array, down_proj: Array, acti
         if few_tokens.serves(x, gate_proj, up_proj) and not overflows(up_proj):
             return linear(few_tokens.gated_product(x, gate_proj, up_proj, activation), down_proj)
     up, gates = linears(x, up_proj, gate_proj)
+    if isinstance(down_proj, PackedMatrix):
+        return quantised.down_product(up, gates, activation, down_proj)
     if packed or overflows(down_proj) or not takes_terms(down_proj):
         return linear(gate(up, gates, activation), down_proj)
     return _product(gated_split(up, gates, activation, down_proj.dtype), down_proj)

@@ -1,6 +1,7 @@
-"""The products of `load_model(precise=False)`: a wide batch's activations are rounded to the weights' 16 bits.
+"""The ops of `load_model(precise=False)`: a wide batch's activations are rounded to 16 bits for the tensor cores.
 
 That leaves out the second of the two terms in `products/terms.py`, and so half of cuBLAS's work, as PyTorch does.
+It also lets the delta rule take its chunked form.
 A narrow batch, which waits mostly for its weights, keeps both terms. So guesses are still verified with the precision
 of a plain step.
 """
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 from cuda_kernels import ops as precise
 from cuda_kernels.checks import expect, expect_choice
 from cuda_kernels.ops.activations import ACTIVATIONS, gate
+from cuda_kernels.ops.delta import by_first_of, chunked, staged
 from cuda_kernels.ops.linear import expect_weight, takes_terms
 from cuda_kernels.ops.products.half_range import overflows, within_range
 from cuda_kernels.ops.products.terms import gated_split, split
@@ -33,7 +35,7 @@ def linears(x: Array, *weights: Array) -> tuple[Array, ...]:
         expect_weight("weight", weight, (None, x.shape[1]))
 
     def multiply(x: Array) -> list[Array]:
-        rounded, _ = split(x, weights[0].dtype)
+        (rounded,) = split(x, weights[0].dtype, terms=1)
         return [backend().matmul(rounded, weight) for weight in weights]
 
     return within_range(multiply, x, weights[0])
@@ -49,8 +51,17 @@ def gated_mlp(x: Array, gate_proj: Array, up_proj: Array, down_proj: Array, acti
     up, gates = linears(x, up_proj, gate_proj)
     if overflows(down_proj):
         return linear(gate(up, gates, activation), down_proj)
-    rounded, _ = gated_split(up, gates, activation, down_proj.dtype)
+    (rounded,) = gated_split(up, gates, activation, down_proj.dtype, terms=1)
     return backend().matmul(rounded, down_proj)
+
+
+def delta_rule(
+    q: Array, k: Array, v: Array, a: Array, b: Array, a_log: Array, dt_bias: Array, state: Array, new_state: Array
+) -> Array:
+    """q and k [T, G, Dk], v [T, H, Dv], a and b [T, H], a_log and dt_bias [H], states [H, Dk, Dv] -> [T, H, Dv]."""
+    tokens, _, _ = expect("q", q, (None, None, None))
+    kernels = [chunked, staged] if tokens > NARROW else [staged]
+    return by_first_of(kernels, (q, k, v, a, b, a_log, dt_bias, state), new_state)
 
 
 def _serves(x: Array, *weights: Array) -> bool:
@@ -61,4 +72,4 @@ def _serves(x: Array, *weights: Array) -> bool:
 
 
 OPS = SimpleNamespace(**{name: getattr(precise, name) for name in precise.__all__})
-OPS.linear, OPS.linears, OPS.gated_mlp = linear, linears, gated_mlp
+OPS.linear, OPS.linears, OPS.gated_mlp, OPS.delta_rule = linear, linears, gated_mlp, delta_rule

@@ -63,7 +63,7 @@ class ModelCache:
         watcher: Watcher | None = None,
         taps: Taps = NO_TAPS,
     ) -> None:
-        self.device, self.ops, self._watcher, self.taps = device, device.ops, watcher, taps
+        self.device, self.ops, self.watcher, self.taps = device, device.ops, watcher, taps
         paged, self.paged = paged_layers(layout)
         frequencies = [memory.frequencies for memory in layout if isinstance(memory, Paged)]
         self.frequencies = np.array(frequencies, np.float32)  # [L, P]
@@ -234,8 +234,8 @@ class ModelCache:
         return self.ops.delta_rule(q, k, v, a, b, a_log, dt_bias, now.memory, following.memory)
 
     def leave_layer(self, layer: int, hidden: Array) -> None:
-        if self._watcher is not None:
-            self._watcher(layer, hidden)
+        if self.watcher is not None:
+            self.watcher(layer, hidden)
         for number, tapped in enumerate(self.taps.layers):
             if tapped == layer:
                 self.features.write(number, hidden, self._feature_slots)

@@ -103,7 +103,7 @@ class ReorderingInputs(NamedTuple):
     grid: tuple[int, int]
 
     def linear(self, x: Array, weight: Array) -> Array:
-        return self.ops.linear(x.reshape(len(x), *self.grid, -1).swapaxes(1, 2).reshape(x.shape), weight)
+        return self.ops.linear(x.reshape(len(x), *self.grid, -1).swapaxes(1, 2).copy().reshape(x.shape), weight)
 
 
 def read_experts(read: Callable[[str, Shape], Any], listing: Listing, prefix: str, shape: ExpertShape) -> list[Any]:

@@ -314,6 +314,20 @@ for tokens in [1, 77]:
     add("delta_rule", f"real-{tokens}", delta_rule, FLOAT32, LARGE, **real)
 
 
+def wide_delta_rule(rng, alike=0, forgetting=0, **sizes):
+    """Keys that are much `alike` make each correction depend most on those before it."""
+    q, k, v, a, b, a_log, *others = delta_rule(rng, **sizes)
+    return q.copy(), k + alike * k[:1], v.copy(), a, b, a_log + forgetting, *others
+
+
+small = {"tokens": 260, "key_heads": 1, "heads": 2, "key_size": 32, "value_size": 32}
+real = {"tokens": 1000, "key_heads": 16, "heads": 48, "key_size": 128, "value_size": 128}
+add("delta_rule/one_term", "chunked", wide_delta_rule, HALF, SLOW, **small)
+add("delta_rule/one_term", "real", wide_delta_rule, HALF, LARGE, **real)
+for name, odd in {"alike": {"alike": 9}, "forgetful": {"forgetting": 12}, "tenacious": {"forgetting": -12}}.items():
+    add("delta_rule/one_term", name, wide_delta_rule, HALF, SLOW, **small | {"heads": 1, "value_size": 16}, **odd)
+
+
 def evicting_attention(rng, leaving, **settings):
     """`leaving` maps entries of the table to the token of the batch that no longer sees them."""
     q, keys, values, table, positions, *rest = attention(rng, **settings)
@@ -443,7 +457,7 @@ for heads in [(24, 4, 256), (48, 8, 128), (16, 2, 512)]:
     attend("real-decode", LARGE, "tq3_0", heads, chunk=64, length=9001, evicted=range(1, 20))
     attend("real-prefill", LARGE, "tq3_0", heads, chunk=64, length=2048, tokens=64, evicted=[3])
 add("attend_more", "tq3_0", attend_more, HALF, SLOW, heads=(2, 1, 128), **tq3, **short)
-for number, size in [*product(range(1, 7), [128]), (7, 256), (7, 512), (9, 128), (9, 256), (10, 128)]:
+for number, size in [*product(range(1, 7), [128]), (7, 256), (7, 512), (9, 128), (9, 256), (10, 128), (11, 128)]:
     small = {"heads": (2, 1, size), "chunk": 3, "length": 8, "tokens": 2, "window": 6}
     add(RUNGS["attend"][number - 1], f"tq3_0-{size}", attention, FLOAT32 if number < 7 else HALF, SLOW, **tq3, **small)
 
@@ -475,16 +489,17 @@ def quantised_table(rng, kind, rows, width):
     return matrix(rng, kind, rows, width), ints(rows - 1, 0, 1, 1)
 
 
-def quantised_tolerance(op, make, tokens, unrounded):
+def quantised_tolerance(op, make, tokens, unrounded, kinds):
     """An MLP rounds twice, and its gate passes an error on enlarged."""
-    if unrounded or (op == "mix_experts" and tokens < 32):
+    few_picks = op == "mix_experts" and tokens < 32
+    if unrounded or (few_picks and (set(kinds) & set(WEIGHTS) or len(set(kinds[:2])) > 1)):
         return FLOAT32
-    tolerance = INTEGERS if tokens == 1 else HALF if tokens <= 96 or op == "mix_experts" else BFLOAT
+    tolerance = INTEGERS if tokens == 1 or few_picks else HALF if tokens <= 96 or op == "mix_experts" else BFLOAT
     return tolerance * (2 if make is quantised_mlp else 1)
 
 
 def add_quantised(op, name, make, tier, tokens, unrounded=False, **settings):
-    tolerance = quantised_tolerance(op, make, tokens, unrounded)
+    tolerance = quantised_tolerance(op, make, tokens, unrounded, settings["kinds"])
     add(
         op,
         f"{name}-{tokens}{'-unrounded' * unrounded}",
@@ -529,6 +544,19 @@ add_quantised("linear", "two-tiles", quantised, SLOW, 17, kinds=["q4_k"], output
 small = {"width": 32, "inner": 32, "experts": [2], "top_k": 1}
 add_quantised("mix_experts", "quantised", quantised_mlp, SLOW, 1, kinds=["q4_0", "f32", "q8_0"], **small | {"top_k": 2})
 add_quantised("mix_experts", "quantised", quantised_mlp, SLOW, 35, kinds=["q4_1"], **small)
+fused = {"kinds": ["q4_0", "q4_0", "q8_0"], "width": 64, "inner": 32}
+add_quantised("gated_mlp", "fused", quantised_mlp, QUICK, 1, **fused)
+add_quantised("gated_mlp", "fused-odd", quantised_mlp, SLOW, 1, **fused | {"kinds": ["q4_0", "q4_0", "f32"], "inner": 7})
+add_quantised("gated_mlp", "fused", quantised_mlp, SLOW, 97, **fused)
+add_quantised("mix_experts", "fused", quantised_mlp, SLOW, 2, experts=[3], top_k=2, **fused)
+add_quantised("mix_experts", "long-queues", quantised_mlp, SLOW, 70, experts=[2], top_k=2, **fused | {"inner": 160})
+add_quantised("mix_experts", "unlike", quantised_mlp, SLOW, 32, kinds=["q4_0", "q8_0", "f32"], **small)
+for name, down, width, inner in [("qwen", "q6_k", 2048, 512), ("gemma", "q5_0", 2816, 704)]:
+    real = {"kinds": ["q4_k", "q4_k", down], "width": width, "inner": inner}
+    add_quantised("gated_mlp", f"{name}-real", quantised_mlp, CARD_ONLY, 1, **real)
+    for tokens in [1, 31, 90]:
+        tier = LARGE if name == "qwen" and tokens != 31 else CARD_ONLY
+        add_quantised("mix_experts", f"{name}-real", quantised_mlp, tier, tokens, experts=[10], top_k=8, **real)
 
 for number, rung in enumerate(rungs("linear", "quantised"), start=1):
     one_token, tolerance = {"kinds": ["q4_k"], "tokens": 1}, FLOAT32 if number < 4 else INTEGERS

@@ -116,11 +116,11 @@ def assert_close(actual, expected, tolerance, what="the result"):
 
 
 def fits_the_card(name, card=None):
-    """Rung 10 is for sm_90 alone, and rung 9's tiles for heads of 512 take more shared memory than sm_75 has."""
+    """Rungs 10 and 11 are for sm_90 alone, and rung 9's tiles for heads of 512 take more shared memory than sm_75 has."""
     from cuda_kernels.runtime import backend
 
     card = card or backend()
-    if "rung10" in name:
+    if re.search("rung1[01]", name):
         return card.capability == (9, 0)
     return not re.search("rung9.*two-slices", name) or card.shared_bytes > 64 << 10
 

@@ -19,6 +19,7 @@ from cuda_kernels.ops.attention import (
     rung8_tensor_cores,
     rung9_shared_tiles,
     rung10_warpgroups,
+    rung11_ping_pong,
 )
 from cuda_kernels.ops.attention.join import join
 from cuda_kernels.ops.attention.problem import Problem, checked_problem
@@ -35,6 +36,7 @@ RUNGS: list[ModuleType] = [
     rung8_tensor_cores,
     rung9_shared_tiles,
     rung10_warpgroups,
+    rung11_ping_pong,
 ]
 
 
@@ -62,7 +64,7 @@ def attend_more(
 
 def best_rung(problem: Problem, kv: str) -> ModuleType:
     if rung9_shared_tiles.serves(problem, kv) and rung9_shared_tiles.pays(problem):
-        return rung10_warpgroups if rung10_warpgroups.serves(problem, kv) else rung9_shared_tiles
+        return rung11_ping_pong if rung11_ping_pong.serves(problem, kv) else rung9_shared_tiles
     return rung8_tensor_cores if rung8_tensor_cores.serves(problem, kv) else rung5_split_keys  # 5 serves every case
 
 

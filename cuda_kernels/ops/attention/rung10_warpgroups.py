@@ -7,6 +7,9 @@ The kernel and the softmax are rung 9's; only the two products and the tiles' la
 Saves three quarters of the tiles' reads from shared memory, and the wait for the unpacking.
 """
 
+from collections.abc import Callable
+from functools import cache
+
 from cuda_kernels import warpgroups
 from cuda_kernels.checks import require
 from cuda_kernels.dialect import (
@@ -21,10 +24,18 @@ from cuda_kernels.dialect import (
     uint32,
 )
 from cuda_kernels.ops.attention import rung9_shared_tiles
+from cuda_kernels.ops.attention.block_steps import Shape
 from cuda_kernels.ops.attention.combine import Partials, combine, empty_partials
 from cuda_kernels.ops.attention.problem import Problem, group_size
-from cuda_kernels.ops.attention.rung9_shared_tiles import LONG_TILE, WARPS, Shape, kernel_around, plan_grid
-from cuda_kernels.ops.attention.shared_products import STACK, Background, product_code, slices_for, stacks_for
+from cuda_kernels.ops.attention.rung9_shared_tiles import LONG_TILE, WARPS, kernel_around, plan_grid
+from cuda_kernels.ops.attention.shared_products import (
+    STACK,
+    Background,
+    ProductCode,
+    product_code,
+    slices_for,
+    stacks_for,
+)
 from cuda_kernels.primitives import pack_halves
 from cuda_kernels.runtime import backend, ceil_div, launch
 from cuda_kernels.warpgroups import arrive, commit, make_await, make_times_columns, make_times_rows, publish, swizzled
@@ -38,9 +49,9 @@ def serves(problem: Problem, kv: str) -> bool:
     return fits and rung9_shared_tiles.serves(problem, kv)
 
 
-@specialised
-def make_kernel(shape: Shape) -> Kernel:
-    size, stacks, pitch = shape.size, stacks_for(shape.size), 2 * shape.size
+@cache
+def warpgroup_code(size: int) -> tuple[ProductCode, Background]:
+    stacks, pitch = stacks_for(size), 2 * size
     times_keys, times_values = make_times_rows(LONG_TILE, pitch, apart=stacks), make_times_columns(size, pitch)
 
     @device_function
@@ -77,18 +88,27 @@ def make_kernel(shape: Shape) -> Kernel:
 
     own = {"pitch": pitch, "offset_of": offset_of, "multiply_keys": start_keys, "multiply_values": start_values}
     awaits = make_await(stacks * LONG_TILE // 2), make_await(stacks * size // 2)
-    code = product_code(size, stacks, LONG_TILE)._replace(**own)
-    return kernel_around(code, Background(True, publish, *awaits), shape)
+    return product_code(size, stacks, LONG_TILE)._replace(**own), Background(True, publish, *awaits)
+
+
+@specialised
+def make_kernel(shape: Shape) -> Kernel:
+    return kernel_around(*warpgroup_code(shape.size), shape)
 
 
 def run_splits(problem: Problem, kv: str) -> Partials:
+    return launch_splits(make_kernel, problem, kv, tiles=2)
+
+
+def launch_splits(make: Callable[[Shape], Kernel], problem: Problem, kv: str, tiles: int) -> Partials:
+    """With shared memory for so many `tiles` beside the queries."""
     require(serves(problem, kv), "this rung needs what rung 9 does, sm_90, and heads of 256 at most")
     (tokens, _, size), (_, kv_heads, chunk, _), group = problem.q.shape, problem.keys.codes.shape, group_size(problem)
     warp_queries = stacks_for(size) * STACK
     warps = ceil_div(tokens * group, warp_queries)
     _, splits = plan_grid(warps, kv_heads, [WARPS])
-    partials, shared_bytes = empty_partials(problem, splits), (WARPS * warp_queries + 2 * LONG_TILE) * 2 * size
-    kernel = make_kernel(Shape(kv, size, chunk, group, LONG_TILE, WARPS))
+    partials, shared_bytes = empty_partials(problem, splits), (WARPS * warp_queries + tiles * LONG_TILE) * 2 * size
+    kernel = make(Shape(kv, size, chunk, group, LONG_TILE, WARPS))
     grid = ceil_div(warps, WARPS), kv_heads, splits
     launch(kernel, grid, WARPS * WARP, problem, partials, shared_bytes=shared_bytes)
     return partials

@@ -42,9 +42,15 @@ def key_head_of(inputs: Inputs, head: int) -> int:
 
 
 @device_function
-def decay_and_strength(inputs: Inputs, token: int, head: int) -> tuple[float, float]:
+def log_decay_and_strength(inputs: Inputs, token: int, head: int) -> tuple[float, float]:
     a, b, a_log, dt_bias = inputs.a[token, head], inputs.b[token, head], inputs.a_log[head], inputs.dt_bias[head]
-    return math.exp(-math.exp(a_log) * softplus(a + dt_bias)), sigmoid(b)
+    return -math.exp(a_log) * softplus(a + dt_bias), sigmoid(b)
+
+
+@device_function
+def decay_and_strength(inputs: Inputs, token: int, head: int) -> tuple[float, float]:
+    log_decay, strength = log_decay_and_strength(inputs, token, head)
+    return math.exp(log_decay), strength
 
 
 @device_function

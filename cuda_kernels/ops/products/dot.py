@@ -34,7 +34,7 @@ from cuda_kernels.reductions import warp_sum
 from cuda_kernels.runtime import allows_wide_loads, backend, ceil_div, threads_for
 from refimpl.ops.types import Array
 
-PIECE = 8  # 16-bit weights in a 16-byte load
+PIECE = 8  # weights: one 16-byte load of 16-bit ones, or two of float32
 USUAL_AHEAD, MOST_AHEAD = 4, 6  # pieces of each row that a thread asks for before it uses the first
 MOST_WARPS = 4  # small thread blocks drift apart, so that some read while others add
 EARLY_BLOCKS = 6  # for each multiprocessor: about as many as can start before the last kernel has ended
@@ -52,7 +52,7 @@ class DotPlan(NamedTuple):
 def plan_dot(x: Array, *weights: Array, most_warps: int = MOST_WARPS) -> DotPlan:
     """How to multiply x [..., in] by weights [..., in] of one type."""
     dtype, inputs, capability = weights[0].dtype.name, x.shape[-1], backend().capability
-    if not (all(map(allows_wide_loads, (x, *weights))) and weights[0].itemsize == 2):
+    if inputs % PIECE or not all(map(allows_wide_loads, (x, *weights))):
         return DotPlan(dtype, threads_for(ceil_div(inputs, USUAL_AHEAD), most_warps * WARP), ahead=0, early=0)
     pieces = inputs // PIECE
     threads = threads_for(ceil_div(pieces, USUAL_AHEAD), most_warps * WARP)
@@ -89,14 +89,14 @@ def make_head_start(plan: DotPlan) -> DeviceFunction:
     The small kernels between two products leave the memory idle. A product that starts beside them may read nothing
     yet, but it can have its first weights brought to the L2 cache.
     """
-    early = plan.early
+    early, size = plan.early, 4 if plan.dtype == "float32" else 2
 
     @device_function
     def head_start(first: Array, second: Array) -> None:
         if early:
             if thread_index() == 0 and block_index()[0] < early:
-                prefetch_bytes(address(first), 2 * len(first))
-                prefetch_bytes(address(second), 2 * len(second))
+                prefetch_bytes(address(first), size * len(first))
+                prefetch_bytes(address(second), size * len(second))
             await_earlier_kernels()
 
     return head_start
@@ -123,26 +123,32 @@ def _plain_parts(plan: DotPlan) -> DeviceFunction:
 
 def _wide_parts(plan: DotPlan) -> DeviceFunction:
     """Memory is slow to answer but takes many questions at once, so each thread starts several wide loads together."""
-    unpack, threads, ahead = unpack_bfloats if plan.dtype == "bfloat16" else unpack_halves, plan.threads, plan.ahead
+    threads, ahead, loads = plan.threads, plan.ahead, 2 if plan.dtype == "float32" else 1
+    unpack = unpack_bfloats if plan.dtype == "bfloat16" else unpack_halves
+
+    @device_function
+    def pair_of(words: Array, pair: int) -> tuple[float, float]:
+        return unpack(words[pair]) if loads == 1 else (float_from_bits(words[2 * pair]), float_from_bits(words[2 * pair + 1]))
 
     @device_function
     def add_piece(total: float, x_words: Array, weight_words: Array) -> float:
         for pair in range(PIECE // 2):
-            even, odd = unpack(weight_words[pair])
+            even, odd = pair_of(weight_words, pair)
             total += even * float_from_bits(x_words[2 * pair])
             total += odd * float_from_bits(x_words[2 * pair + 1])
         return total
 
     @device_function
     def parts(x: Array, first: Array, second: Array, thread: int) -> tuple[float, float]:
-        weights, x_words = cuda.local.array((ahead, 2, 4), uint32), cuda.local.array((ahead, PIECE), uint32)
+        weights, x_words = cuda.local.array((ahead, 2, PIECE), uint32), cuda.local.array((ahead, PIECE), uint32)
         first_sum = second_sum = ZERO
         pieces = len(x) // PIECE
         for start in range(0, pieces, ahead * threads):
             for turn in range(ahead):
                 piece = min(start + turn * threads + thread, pieces - 1)  # a branch would hold up the loads
-                keep(load_weights(address(first) + 16 * piece), weights[turn, 0])
-                keep(load_weights(address(second) + 16 * piece), weights[turn, 1])
+                for part in range(loads):
+                    keep(load_weights(address(first) + 16 * (loads * piece + part)), weights[turn, 0, 4 * part :])
+                    keep(load_weights(address(second) + 16 * (loads * piece + part)), weights[turn, 1, 4 * part :])
                 x_piece = address(x) + 32 * piece
                 keep(load_activations(x_piece) + load_activations(x_piece + 16), x_words[turn])
             issue_loads()

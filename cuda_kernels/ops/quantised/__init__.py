@@ -7,20 +7,22 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from cuda_kernels.checks import expect
-from cuda_kernels.ops.products.terms import split
+from cuda_kernels.ops.activations import gate
+from cuda_kernels.ops.products.terms import gated_split, split
 from cuda_kernels.ops.quantised import (
     rung1_thread_per_row,
     rung2_warp_per_row,
     rung3_several_rows,
     rung4_integer_dots,
     rung5_head_start,
+    rung6_persistent_blocks,
     tensor_cores,
 )
 from cuda_kernels.ops.quantised.activations import as_fragments, as_integers
 from cuda_kernels.ops.quantised.dequantise import by_slabs
 from cuda_kernels.ops.quantised.packing import PackedMatrix, expect_packed
 from cuda_kernels.runtime import BFLOAT16, backend
-from refimpl.ops.types import Array
+from refimpl.ops.types import Activation, Array
 
 RUNGS: list[ModuleType] = [
     rung1_thread_per_row,
@@ -28,6 +30,7 @@ RUNGS: list[ModuleType] = [
     rung3_several_rows,
     rung4_integer_dots,
     rung5_head_start,
+    rung6_persistent_blocks,
 ]
 FEW_TOKENS = 96  # up to here, decoding the weights again for each 16 tokens is quicker than writing them out once
 
@@ -53,16 +56,23 @@ def products(x: Array, weights: Sequence[PackedMatrix]) -> list[Array]:
     if len(x) <= FEW_TOKENS:
         fragments = as_fragments(x)
         return [tensor_cores.run(fragments, weight) for weight in weights]
-    rounded, _ = split(x, BFLOAT16)
+    (rounded,) = split(x, BFLOAT16, terms=1)
     return [by_slabs(rounded, weight) for weight in weights]
+
+
+def down_product(up: Array, gates: Array, activation: Activation, weight: PackedMatrix) -> Array:
+    """The second half of a gated MLP: up and gates [T, F], weight [E, F] -> [T, E]."""
+    if len(up) > FEW_TOKENS and may_use_tensor_cores(weight):
+        return by_slabs(gated_split(up, gates, activation, BFLOAT16, terms=1)[0], weight)
+    return products(gate(up, gates, activation), [weight])[0]
 
 
 def _of_one_token(x: Array, weights: Sequence[PackedMatrix]) -> list[Array]:
     if any(weight.unrounded for weight in weights):
         return [rung3_several_rows.run(x, weight) for weight in weights]
-    integers = as_integers(x)
+    rung, given = (rung6_persistent_blocks, x) if rung6_persistent_blocks.serves(len(x)) else (rung5_head_start, as_integers(x))
     product_of: dict[PackedMatrix, Array] = {}
     for format in dict.fromkeys(weight.format for weight in weights):
         alike = [weight for weight in weights if weight.format == format]
-        product_of.update(zip(alike, rung5_head_start.run_together(integers, alike), strict=True))
+        product_of.update(zip(alike, rung.run_together(given, alike), strict=True))
     return [product_of[weight] for weight in weights]

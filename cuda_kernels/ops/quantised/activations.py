@@ -8,7 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cuda_kernels.dialect import WARP, ZERO, block_index, cuda, device_function, float32, thread_index
+from cuda_kernels.dialect import (
+    WARP,
+    ZERO,
+    Kernel,
+    block_index,
+    cuda,
+    device_function,
+    float32,
+    specialised,
+    thread_index,
+)
 from cuda_kernels.ops.quantised.formats import PIECE
 from cuda_kernels.primitives import (
     address,
@@ -21,8 +31,8 @@ from cuda_kernels.primitives import (
     pack_halves,
     shuffle_xor,
 )
-from cuda_kernels.reductions import warp_max
-from cuda_kernels.runtime import ceil_div, element, empty, launch, launch_per_element
+from cuda_kernels.reductions import block_max, warp_max
+from cuda_kernels.runtime import ceil_div, element, empty, launch, launch_per_element, threads_for
 from refimpl.ops.types import Array
 
 INTEGER_WORDS = PIECE // 2
@@ -118,4 +128,43 @@ def as_fragments(x: Array) -> Fragments:
     steps = ceil_div(x.shape[1], STEP)
     out = Fragments(empty(steps, 4, len(x), 4, 4, dtype=np.uint32), empty(steps, len(x)))
     launch(fragments_kernel, (len(x), ceil_div(steps * WARP, THREADS)), THREADS, x, out)
+    return out
+
+
+class Halves(NamedTuple):
+    """A batch's activations in float16, each row scaled as a whole so that its peak is HALF_PEAK."""
+
+    values: Array  # float16 [T, steps * STEP]; zeros fill the last step
+    gains: Array  # float32 [T]: what brings a row back to its size
+
+
+HALF_PEAK = float32(1024)  # what is a millionth of the peak then still has all of its 11 bits
+
+
+@specialised
+def make_halves_kernel(threads: int, each: int) -> Kernel:
+    @cuda.jit
+    def halves_kernel(x: Array, out: Halves) -> None:
+        """A thread block for each row."""
+        values, row, peak = cuda.local.array(each, float32), block_index()[0], TINY
+        for turn in range(each):
+            column = turn * threads + thread_index()
+            values[turn] = x[row, column] if column < x.shape[1] else ZERO
+        for turn in range(each):
+            peak = larger(peak, abs(values[turn]))
+        gain = block_max(peak) / HALF_PEAK
+        for turn in range(each):
+            if turn * threads + thread_index() < out.values.shape[1]:
+                out.values[row, turn * threads + thread_index()] = values[turn] * fast_reciprocal(gain)
+        if thread_index() == 0:
+            out.gains[row] = gain
+
+    return halves_kernel
+
+
+def as_halves(x: Array) -> Halves:
+    """Of x [T, in]."""
+    width = STEP * ceil_div(x.shape[1], STEP)
+    out, threads = Halves(empty(len(x), width, dtype=np.float16), empty(len(x))), threads_for(ceil_div(width, 8), 512)
+    launch(make_halves_kernel(threads, ceil_div(width, threads)), (len(x),), threads, x, out)
     return out

@@ -1,19 +1,14 @@
-"""One projection of the chosen experts, on quantised weights. Each choice of an expert by a token is a *pick*."""
+"""One projection of the chosen experts, on unrounded weights. Each choice of an expert by a token is a *pick*."""
 
-from cuda_kernels.dialect import WARP, ZERO, Kernel, block_index, cuda, float32, specialised, thread_index, uint32
-from cuda_kernels.ops.products.grouped_product import SERVERS, Queues
+from cuda_kernels.dialect import ZERO, Kernel, block_index, cuda, float32, specialised, thread_index, uint32
 from cuda_kernels.ops.quantised import rung3_several_rows
-from cuda_kernels.ops.quantised.activations import Fragments, as_fragments, transposed
+from cuda_kernels.ops.quantised.activations import transposed
 from cuda_kernels.ops.quantised.formats import PIECE
 from cuda_kernels.ops.quantised.packing import PackedMatrix
 from cuda_kernels.ops.quantised.pieces import MOST_WORDS, make_decode, make_load
 from cuda_kernels.ops.quantised.shares import Share, make_add_up, share_out
-from cuda_kernels.ops.quantised.tensor_cores import MOST_REGISTERS, ROWS, TOKENS, make_tile, write_token
-from cuda_kernels.primitives import quad_and_member
-from cuda_kernels.runtime import ceil_div, empty, launch
+from cuda_kernels.runtime import empty, launch
 from refimpl.ops.types import Array
-
-MOST_WARPS = 4  # an expert's rows are short
 
 
 @specialised
@@ -50,35 +45,4 @@ def pick_by_pick(x: Array, chosen: Array, weights: PackedMatrix) -> Array:
     out, share = empty(chosen.size, weights.shape[1]), share_out([weights], rung3_several_rows.ROWS)
     kernel, grid = make_pick_kernel(share, chosen.size // max(len(x), 1)), (len(out), out.shape[1] // share.rows)
     launch(kernel, grid, share.threads, transposed(x), chosen.ravel(), weights.planes, len(weights), out)
-    return out
-
-
-@specialised
-def make_queue_kernel(format: str, pieces: int, warps: int, sharing: int) -> Kernel:
-    multiply = make_tile(format, pieces, warps)
-
-    @cuda.jit
-    def quantised_queue_kernel(x: Fragments, queues: Queues, planes: tuple, out: Array) -> None:
-        tile = cuda.shared.array((warps, TOKENS, ROWS), float32)
-        (server, part, expert), (quad, _) = block_index(), quad_and_member()
-        picks, length, before = queues.picks[expert], queues.lengths[expert], expert * out.shape[1]
-        for start in range(server * TOKENS, length, SERVERS * TOKENS):
-            own_picks = picks[min(start + quad, length - 1)], picks[min(start + quad + 8, length - 1)]
-            sources = own_picks[0] // sharing, own_picks[1] // sharing
-            multiply(x, sources, planes, before + part * ROWS, before + out.shape[1] - 1, tile)
-            for token in range(thread_index() // WARP, min(TOKENS, length - start), warps):
-                write_token(tile, token, out[picks[start + token], part * ROWS :])
-            cuda.syncthreads()  # so that the next turn may write `tile`
-
-    quantised_queue_kernel.most_registers = MOST_REGISTERS
-    return quantised_queue_kernel
-
-
-def by_queues(x: Array, queues: Queues, weights: PackedMatrix) -> Array:
-    """The same on the tensor cores, where an expert's weights are decoded once for 16 picks."""
-    (experts, outputs, inputs), picks, fragments = weights.shape, queues.picks.shape[1], as_fragments(x)
-    out, warps = empty(picks, outputs), min(len(fragments.pairs), MOST_WARPS)
-    kernel = make_queue_kernel(weights.format, inputs // PIECE, warps, picks // len(x))
-    grid = min(SERVERS, ceil_div(picks, TOKENS)), ceil_div(outputs, ROWS), experts
-    launch(kernel, grid, warps * WARP, fragments, queues, weights.planes, out)
     return out

@@ -16,6 +16,7 @@ from cuda_kernels.primitives import (
     multiply_add_halves,
     pack_halves,
     permute_bytes,
+    prefetch,
 )
 from refimpl.ops.formats.weights import WEIGHT_FORMATS
 from refimpl.ops.types import Array
@@ -31,7 +32,7 @@ def make_load(format: str, pieces: int, number: int = 0, filled: int = 0) -> Dev
     It loads plane `number`, and leaves the later planes to the next such function.
     """
     if number == len(GPU_FORMATS[format].planes):
-        return _load_nothing
+        return _do_nothing
     size, sharers = _share(format, GPU_FORMATS[format].planes[number])
     load_own, load_others = load_bytes(size), make_load(format, pieces, number + 1, filled + max(1, size // 4))
     row_bytes, shift = size * pieces // sharers, sharers.bit_length() - 1
@@ -45,8 +46,25 @@ def make_load(format: str, pieces: int, number: int = 0, filled: int = 0) -> Dev
 
 
 @device_function
-def _load_nothing(planes: tuple, row: int, piece: int, words: Array) -> None:
+def _do_nothing(*arguments: object) -> None:
     pass
+
+
+@cache
+def make_prefetch(format: str, pieces: int, number: int = 0) -> DeviceFunction:
+    """(planes, row, piece): start what `load` would read on its way to the L2 cache, with the pieces next to it."""
+    if number == len(GPU_FORMATS[format].planes):
+        return _do_nothing
+    size, sharers = _share(format, GPU_FORMATS[format].planes[number])
+    row_bytes, shift = size * pieces // sharers, sharers.bit_length() - 1
+    prefetch_others = make_prefetch(format, pieces, number + 1)
+
+    @device_function
+    def prefetch_piece(planes: tuple, row: int, piece: int) -> None:
+        prefetch(address(planes[number]) + size * (piece >> shift) + row * row_bytes)
+        prefetch_others(planes, row, piece)
+
+    return prefetch_piece
 
 
 def _share(format: str, plane: Plane) -> tuple[int, int]:
