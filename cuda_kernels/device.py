@@ -161,8 +161,8 @@ class GpuDevice:
         cupy.cuda.runtime.deviceSynchronize()
         self._in_flight.clear()
 
-    def replayable(self, work: Callable[[], Result]) -> Callable[[], Result]:
-        return Replay(work)
+    def replayable(self, work: Callable[[], Result], warm: bool = False) -> Callable[[], Result]:
+        return Replay(work, warm)
 
     def unrecorded(self, work: Callable[[], None]) -> None:
         unrecorded(work)

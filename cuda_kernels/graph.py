@@ -1,4 +1,4 @@
-"""A decoding step is hundreds of small launches. Recorded as a CUDA graph, it is one."""
+"""A forward pass is hundreds of launches, which take Python longer than the GPU. A recorded CUDA graph replays them."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,9 +10,33 @@ from cuda_kernels.backends.step_arrays import StepArray
 from cuda_kernels.runtime import array_type
 from refimpl.support.memory import no_garbage_collection
 
-TUNE = dict(arrays=StepArray)
+# The GPU starts on a graph only once the driver has taken in all of it. So a pass is several, the first ones short.
+LAUNCHES_IN_PIECE = [40, 160, 400]
+
 Result = TypeVar("Result")
-_recording: ContextVar[list[Callable[[], None]] | None] = ContextVar("recording", default=None)
+Step = Callable[[], None]  # launching a piece or, between two, a call of `unrecorded`'s
+
+
+class _Recording:
+    """The pieces so far. Each is launched as soon as it is complete, so the GPU works while the rest are recorded."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.done = 0  # the steps that have run. Those from the first `unrecorded` on must wait for the end
+        self.launches = 0  # in the open piece
+        self._outer_stream = cupy.cuda.get_current_stream()
+
+    def cut(self) -> None:
+        stream = cupy.cuda.get_current_stream()
+        graph, self.launches = stream.end_capture(), 0
+        if self.done == len(self.steps):
+            graph.launch(self._outer_stream)
+            self.done += 1
+        self.steps.append(graph.launch)
+        stream.begin_capture()
+
+
+_recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
 
 
 class Replay(Generic[Result]):
@@ -22,37 +46,35 @@ class Replay(Generic[Result]):
 
     _result: Result
 
-    def __init__(self, work: Callable[[], Result]) -> None:
-        self._work = work
-        self._steps: list[Callable[[], None]] = []  # launching a graph, or between two, a call of `unrecorded`'s
+    def __init__(self, work: Callable[[], Result], warm: bool) -> None:
+        self._work, self._warm = work, warm
+        self._steps: list[Step] = []
         self._memory: list[Any] = []
 
     def __call__(self) -> Result:
+        done = 0
         if not self._steps:
-            return self._run_and_record()
-        for step in self._steps:
+            outside = array_type.set(StepArray)
+            try:
+                if not self._warm:
+                    self._work()  # compiles and loads the kernels, which cannot be done while recording
+                done = self._record()
+            finally:
+                array_type.reset(outside)
+        for step in self._steps[done:]:
             step()
         return self._result
 
-    def _run_and_record(self) -> Result:
-        outside = array_type.set(TUNE["arrays"])
-        try:
-            result = self._work()  # also compiles and loads the kernels, which cannot be done while recording
-            cupy.get_default_memory_pool().free_all_blocks()  # or the graph's own would come on top of them
-            self._record()
-        finally:
-            array_type.reset(outside)
-        return result
-
-    def _record(self) -> None:
+    def _record(self) -> int:
+        """Returns how many of the steps have run already."""
         memory: list[Any] = []
 
         def allocate(size: int) -> Any:
             memory.append(cupy.cuda.Memory(size))  # held here too: a pool that is short frees its idle blocks
             return cupy.cuda.MemoryPointer(memory[-1], 0)
 
-        pool, steps = cupy.cuda.MemoryPool(allocate), list[Callable[[], None]]()
-        _recording.set(steps)
+        pool, recording = cupy.cuda.MemoryPool(allocate), _Recording()
+        _recording.set(recording)
         try:
             with (
                 no_garbage_collection(),  # freeing some old array would wait for the device, which breaks a recording
@@ -63,17 +85,26 @@ class Replay(Generic[Result]):
                 try:
                     self._result = self._work()
                 finally:
-                    steps.append(stream.end_capture().launch)
+                    if stream.is_capturing():  # Ctrl-C may come between two pieces
+                        recording.steps.append(stream.end_capture().launch)
         finally:
             _recording.set(None)
-        self._steps, self._memory = steps, memory
+        self._steps, self._memory = recording.steps, memory
+        return recording.done
 
 
-def unrecorded(work: Callable[[], None]) -> None:
-    """While recording, end the graph here and begin another, with `work` between them: a *piecewise* graph."""
-    if (steps := _recording.get()) is None:
+def before_launch() -> None:
+    """While recording, begin another piece if this one is full."""
+    if recording := _recording.get():
+        if recording.launches == LAUNCHES_IN_PIECE[min(len(recording.steps), len(LAUNCHES_IN_PIECE) - 1)]:
+            recording.cut()
+        recording.launches += 1
+
+
+def unrecorded(work: Step) -> None:
+    """While recording, end the piece here and begin another, with `work` between them: a *piecewise* graph."""
+    if recording := _recording.get():
+        recording.cut()
+        recording.steps.append(work)
+    else:
         work()
-        return
-    stream = cupy.cuda.get_current_stream()
-    steps += [stream.end_capture().launch, work]
-    stream.begin_capture()

@@ -48,9 +48,16 @@ def make_await(count: int) -> DeviceFunction:
 
 
 def _describe(name: str, operand: int, pitch: int) -> str:
-    """PTX for a *descriptor*: the address, the steps to the next atom across and down, all in 16s, and the swizzle."""
-    layout = ATOM_BYTES // 16 << 16 | ATOM_ROWS * pitch // 16 << 32 | 1 << 62
-    return f".reg .b64 {name}; bfe.u64 {name}, ${operand}, 4, 14; or.b64 {name}, {name}, {layout};"
+    """PTX for a *descriptor*: the address, the steps to the next atom across and down, all in 16s, and the swizzle.
+
+    The address is two operands, a start and a constant offset, so that a run of products costs one addition each.
+    """
+    across, down_and_swizzle = ATOM_BYTES // 16 << 16, ATOM_ROWS * pitch // 16 | 1 << 30
+    return (
+        f".reg .b64 {name}; {{.reg .b32 start, offset; cvt.u32.u64 start, ${operand}; bfe.u32 start, start, 4, 14; "
+        f"shr.u32 offset, ${operand + 1}, 4; add.u32 offset, offset, {across}; add.u32 start, start, offset; "
+        f"mov.b64 {name}, {{start, {down_and_swizzle}}};}}"
+    )
 
 
 def _product(columns: int) -> str:
@@ -73,30 +80,30 @@ def _add_own_share(sums: Array, a: np.ndarray, b: np.ndarray) -> None:
 
 @cache
 def make_times_rows(columns: int, pitch: int, apart: int) -> DeviceFunction:
-    """(sums, A, B): start sums += A [64, 16] @ B [columns, 16].T, given the addresses of their corners.
+    """(sums, A, offset, B, offset): start sums += A [64, 16] @ B [columns, 16].T, given where their corners lie.
 
     A is made of every `apart`th eight of the rows there.
     """
     first = columns // 2
 
-    def twin(sums: Array, a: Address, b: Address) -> None:
-        own_rows = a + thread_index() // WARP % WARPS * 16 * apart * pitch
-        _add_own_share(sums, _read(own_rows, 16, 16, apart * pitch), _read(b, columns, 16, pitch).T)
+    def twin(sums: Array, a: Address, a_offset: int, b: Address, b_offset: int) -> None:
+        own_rows = a + a_offset + thread_index() // WARP % WARPS * 16 * apart * pitch
+        _add_own_share(sums, _read(own_rows, 16, 16, apart * pitch), _read(b + b_offset, columns, 16, pitch).T)
 
-    described = _describe("a", first, apart * pitch) + _describe("b", first + 1, pitch)
-    return accumulating(f"{{{described} {_product(columns)}, a, b, 1, 1, 1, 0, 0;}}", first, "ll", twin)
+    described = _describe("a", first, apart * pitch) + _describe("b", first + 2, pitch)
+    return accumulating(f"{{{described} {_product(columns)}, a, b, 1, 1, 1, 0, 0;}}", first, "lrlr", twin)
 
 
 @cache
 def make_times_columns(columns: int, pitch: int) -> DeviceFunction:
-    """(sums, a0, a1, a2, a3, B): start sums += A [64, 16] @ B [16, columns]. A is in fragments, as for `mma`."""
+    """(sums, a0, a1, a2, a3, B, offset): start sums += A [64, 16] @ B [16, columns], with A in fragments."""
     first = columns // 2
 
-    def twin(sums: Array, a0: Word, a1: Word, a2: Word, a3: Word, b: Address) -> None:
+    def twin(sums: Array, a0: Word, a1: Word, a2: Word, a3: Word, b: Address, offset: int) -> None:
         fragments, _ = meet_warp(np.array([a0, a1, a2, a3], np.uint32).view(np.float16).astype(np.float32))
         a = np.reshape(fragments, (8, 4, 2, 2, 2)).transpose(3, 0, 2, 1, 4).reshape(16, 16)
-        _add_own_share(sums, a, _read(b, 16, columns, pitch))
+        _add_own_share(sums, a, _read(b + offset, 16, columns, pitch))
 
     a = ",".join(f"${first + word}" for word in range(4))
     ptx = f"{{{_describe('b', first + 4, pitch)} {_product(columns)}, {{{a}}}, b, 1, 1, 1, 1;}}"
-    return accumulating(ptx, first, "rrrrl", twin)
+    return accumulating(ptx, first, "rrrrlr", twin)

@@ -90,10 +90,11 @@ class Device(Protocol):
     def synchronize(self) -> None:
         """Make the host wait for all work and copies."""
 
-    def replayable(self, work: Callable[[], Result]) -> Callable[[], Result]:
+    def replayable(self, work: Callable[[], Result], warm: bool = False) -> Callable[[], Result]:
         """`work`, made cheap to repeat: on a GPU, one CUDA graph.
 
         It must launch the same ops on the same buffers each time. A result holds until the next call.
+        The first call also runs it plainly, to load its kernels, unless it is `warm`: the caller has done that.
         """
 
     def unrecorded(self, work: Callable[[], None]) -> None:
@@ -181,7 +182,7 @@ class CpuDevice:
     def synchronize(self) -> None:
         """The CPU's work is done when it returns."""
 
-    def replayable(self, work: Callable[[], Result]) -> Callable[[], Result]:
+    def replayable(self, work: Callable[[], Result], warm: bool = False) -> Callable[[], Result]:
         return work
 
     def unrecorded(self, work: Callable[[], None]) -> None:

@@ -8,7 +8,7 @@ from refimpl.cache.model_cache import ModelCache
 from refimpl.models.model import Model
 from refimpl.ops.types import Array
 
-LONG_PROMPT = 6  # batches; with fewer, recording one costs about as much as replaying the rest saves
+LONG_PROMPT = 4  # batches; the first runs plainly and the second is recorded, so only the later ones gain
 
 Pass = Callable[[], tuple[Array, Array]]
 
@@ -25,27 +25,29 @@ class Passes:
         self._cache, self._width, self._plain = cache, cache.pager.settings.batch_positions, partial(_forward, model, cache)
         # Streaming adds work to a step, so it has a graph of its own.
         self._steps = {streams: model.device.replayable(self._plain) for streams in (False, True)}
-        self._batches: dict[tuple[bool, bool], Pass] | None = None  # while a long prompt is read
+        self._long_prompt = False
+        self._kind: tuple[int, bool, bool] | None = None  # of the last batch: all that its launches depend on
+        self._batch: Pass | None = None  # the graph for that kind
 
     def run(self) -> tuple[Array, Array]:
         """Run the batch given to `cache.begin_batch` -> its hidden states [T, E], and its last token's logits [V]."""
         cache = self._cache
         if len(cache.ids) == 1:
             return self._steps[cache.streams]()
-        if self._batches is None:
+        kind = len(cache.ids), cache.streams, cache.pager.resident.table.until is None
+        if kind != self._kind or not self._long_prompt:
+            self._kind, self._batch = kind, None
             return self._plain()
-        kind = cache.streams, cache.pager.resident.table.until is None  # each has launches of its own
-        if kind not in self._batches or len(cache.ids) < self._width:
-            self._batches.clear()  # a batch's graph holds all the memory that the pass works in
-        if len(cache.ids) < self._width:
-            return self._plain()
-        return self._batches.setdefault(kind, cache.device.replayable(self._plain))()
+        if self._batch is None:
+            cache.device.release_idle_memory()  # or the graph's own memory would come on top of the last batch's
+            self._batch = cache.device.replayable(self._plain, warm=True)
+        return self._batch()
 
     @contextmanager
     def reading(self, tokens: int) -> Iterator[None]:
-        """Inside the `with`, whole batches are replayed if there are enough of them. A watcher must see every pass."""
-        self._batches = {} if tokens >= LONG_PROMPT * self._width and self._cache.watcher is None else None
+        """Inside the `with`, a long prompt's batches are replayed. Their graph holds much memory, so it goes at the end."""
+        self._long_prompt = tokens >= LONG_PROMPT * self._width and self._cache.watcher is None
         try:
             yield
         finally:
-            self._batches = None
+            self._long_prompt, self._kind, self._batch = False, None, None

@@ -19,6 +19,7 @@ from cuda_kernels.backends.rehearsal import understudy
 from cuda_kernels.backends.toolchain import driver_release
 from cuda_kernels.cards import Card, acting_as
 from cuda_kernels.dialect import Kernel
+from cuda_kernels.graph import before_launch
 from refimpl.ops.types import Array
 from refimpl.support.errors import KVFlashError
 
@@ -98,8 +99,9 @@ class Gpu:
             hand_over(variant)
             return
         function = _load(variant, self._real.capability, shared_bytes)
+        before_launch()
         stream = cupy.cuda.get_current_stream()
-        early = self.starts_early and stream.is_capturing()  # prefill's long kernels lose 3% by it
+        early = self.starts_early and stream.is_capturing()  # otherwise Python's launches come too slowly to gain
         config = _configuration(grid, threads, shared_bytes, stream.ptr, early)
         parameters = np.array(_flatten(arguments), np.int64)
         addresses = parameters.ctypes.data + 8 * np.arange(len(parameters))

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 from cuda_kernels import ops as precise
 from cuda_kernels.checks import expect, expect_choice
 from cuda_kernels.ops.activations import ACTIVATIONS, gate
-from cuda_kernels.ops.delta import by_first_of, chunked, staged
+from cuda_kernels.ops.delta import EXACT_KERNELS, by_first_of, chunked
 from cuda_kernels.ops.linear import expect_weight, takes_terms
 from cuda_kernels.ops.products.half_range import overflows, within_range
-from cuda_kernels.ops.products.terms import gated_split, split
+from cuda_kernels.ops.products.rounding import gated_rounded, rounded
 from cuda_kernels.ops.quantised.packing import PackedMatrix
 from cuda_kernels.runtime import backend
 from refimpl.ops.types import Activation, Array
@@ -35,8 +35,8 @@ def linears(x: Array, *weights: Array) -> tuple[Array, ...]:
         expect_weight("weight", weight, (None, x.shape[1]))
 
     def multiply(x: Array) -> list[Array]:
-        (rounded,) = split(x, weights[0].dtype, terms=1)
-        return [backend().matmul(rounded, weight) for weight in weights]
+        narrow = rounded(x, weights[0].dtype)
+        return [backend().matmul(narrow, weight) for weight in weights]
 
     return within_range(multiply, x, weights[0])
 
@@ -51,8 +51,7 @@ def gated_mlp(x: Array, gate_proj: Array, up_proj: Array, down_proj: Array, acti
     up, gates = linears(x, up_proj, gate_proj)
     if overflows(down_proj):
         return linear(gate(up, gates, activation), down_proj)
-    (rounded,) = gated_split(up, gates, activation, down_proj.dtype, terms=1)
-    return backend().matmul(rounded, down_proj)
+    return backend().matmul(gated_rounded(up, gates, activation, down_proj.dtype), down_proj)
 
 
 def delta_rule(
@@ -60,7 +59,7 @@ def delta_rule(
 ) -> Array:
     """q and k [T, G, Dk], v [T, H, Dv], a and b [T, H], a_log and dt_bias [H], states [H, Dk, Dv] -> [T, H, Dv]."""
     tokens, _, _ = expect("q", q, (None, None, None))
-    kernels = [chunked, staged] if tokens > NARROW else [staged]
+    kernels = [chunked, *EXACT_KERNELS] if tokens > NARROW else EXACT_KERNELS
     return by_first_of(kernels, (q, k, v, a, b, a_log, dt_bias, state), new_state)
 
 

@@ -48,10 +48,10 @@ class Sampler:
 
     def choose(self, logits: Array, position: int) -> int:
         """The token at `position`, from its logits [V]."""
-        best, top = self.scores(logits, position).argmax(), logits.max()  # a NaN wins this. Both are queued at once
-        if not math.isfinite(float(top)):
+        finite = np.isfinite(logits.max())  # a NaN wins the maximum
+        if (best := int(np.where(finite, self.scores(logits, position).argmax(), -1))) < 0:  # a GPU is waited for once
             raise KVFlashError(f"the logits for position {position} are not finite; check the weights, or try kv f32")
-        return int(best)
+        return best
 
     def scores(self, logits: Array, position: int) -> Array:
         """[V] -> [V], whose largest is the token. This is the *Gumbel-max trick*: add noise to the log-probabilities.

@@ -76,18 +76,26 @@ def make_mover(
     shape, fetch_row, prepare, pair, dim_of = row_share(kv, size, size, ROW_LANES, once=False)
     rows_at_once = threads // ROW_LANES
     stores, turns = size // ROW_LANES // 8, tile_keys // rows_at_once
+    neighbours = max(128 * shape[0] * ROW_LANES // (2 * size), 1)  # lanes whose unpacked runs make 128 bytes
+    interleaved = ROW_LANES // neighbours
+
+    @device_function
+    def own_row_and_lane() -> tuple[int, int]:
+        """Eight threads store at once. Runs that lie 128 bytes apart share banks, so they take several rows."""
+        eight, within = divmod(thread_index() % threads, ROW_LANES)
+        return eight // interleaved * interleaved + within // neighbours, eight % interleaved * neighbours + within % neighbours
 
     @device_function
     def fetch(rows: Stored, tile: Tile, held: Array) -> None:
         """A row that no query sees may hold NaN. The nearest one that is seen takes its place."""
-        (block, kv_head, first_row), (own_row, lane) = tile.place, divmod(thread_index() % threads, ROW_LANES)
+        (block, kv_head, first_row), (own_row, lane) = tile.place, own_row_and_lane()
         for turn in range(turns):
             row = first_row + clamp(turn * rows_at_once + own_row, tile.filled)
             fetch_row(rows.codes[block, kv_head], rows.scales[block, kv_head], row, 0, lane, held[turn])
 
     @device_function
     def unpack(held: Array, target: Address) -> None:
-        own_row, lane = divmod(thread_index() % threads, ROW_LANES)
+        own_row, lane = own_row_and_lane()
         for turn in range(turns):
             prepare(held[turn])
             for store in range(stores):

@@ -51,7 +51,7 @@ def serves(problem: Problem, kv: str) -> bool:
 
 @cache
 def warpgroup_code(size: int) -> tuple[ProductCode, Background]:
-    stacks, pitch = stacks_for(size), 2 * size
+    stacks, pitch, steps = stacks_for(size), 2 * size, size // 16
     times_keys, times_values = make_times_rows(LONG_TILE, pitch, apart=stacks), make_times_columns(size, pitch)
 
     @device_function
@@ -65,10 +65,13 @@ def warpgroup_code(size: int) -> tuple[ProductCode, Background]:
             for eighth in range(LONG_TILE // 8):
                 c = scores[stack, eighth]
                 c[0, 0] = c[0, 1] = c[1, 0] = c[1, 1] = ZERO
+        offsets = cuda.local.array(steps, uint32)  # indexing it by step makes the compiler unroll that loop
+        for step in range(steps):
+            offsets[step] = offset_of(0, 32 * step)
         arrive()
         for stack in range(stacks):
-            for step in range(size // 16):
-                times_keys(scores[stack], queries + offset_of(8 * stack, 32 * step), keys + offset_of(0, 32 * step))
+            for step in range(steps):
+                times_keys(scores[stack], queries, 8 * stack * pitch + offsets[step], keys, offsets[step])
         commit()
 
     @device_function
@@ -83,7 +86,7 @@ def warpgroup_code(size: int) -> tuple[ProductCode, Background]:
         for stack in range(stacks):
             for sixteen in range(SIXTEENS):
                 a = words[stack, sixteen]
-                times_values(mixed[stack], a[0], a[1], a[2], a[3], values + 16 * sixteen * pitch)
+                times_values(mixed[stack], a[0], a[1], a[2], a[3], values, 16 * sixteen * pitch)
         commit()
 
     own = {"pitch": pitch, "offset_of": offset_of, "multiply_keys": start_keys, "multiply_values": start_values}

@@ -32,7 +32,7 @@ from cuda_kernels.ops.attention.problem import Problem
 from cuda_kernels.ops.attention.rung9_shared_tiles import LONG_TILE
 from cuda_kernels.ops.attention.rung10_warpgroups import launch_splits, serves, warpgroup_code
 from cuda_kernels.ops.attention.shared_products import STACK, stacks_for
-from cuda_kernels.ops.attention.tiles import clamp
+from cuda_kernels.ops.attention.tiles import Span, clamp
 from cuda_kernels.ops.formats import Stored
 from cuda_kernels.primitives import address, commit_copies, copy_async, in_shared, make_await_copies
 from cuda_kernels.warpgroups import meet
@@ -41,6 +41,7 @@ from refimpl.ops.types import Array
 __all__ = ["run", "run_splits", "serves"]
 
 MOVERS = warpgroups.WARPS * WARP  # the first warpgroup moves the keys, and the second the values
+NO_TILE = 2**30 - 1  # past the end of any table
 await_copies = make_await_copies(0)
 TUNE = dict(order=1)
 
@@ -81,6 +82,10 @@ def make_kernel(shape: Shape, order: int = 1) -> Kernel:
             else:
                 fetch(rows, tile, held)
 
+    @device_function
+    def after(problem: Problem, tile: Tile, earliest: Span, latest: Span) -> Tile:
+        return find_tile(problem, (tile.number & NO_TILE) + cuda.gridDim.z, earliest, latest)
+
     @cuda.jit
     def ping_pong_kernel(problem: Problem, partials: Partials) -> None:
         """The grid is: groups of queries; KV heads; splits."""
@@ -103,34 +108,38 @@ def make_kernel(shape: Shape, order: int = 1) -> Kernel:
             unpack(held, moved)
         publish()
         cuda.syncthreads()
+        following = after(problem, tile, earliest, latest)
+        if not as_stored and not order:
+            ask_for(problem, following, held, moved)
         if is_second:
             meet()
-            if order:
-                meet()
         while tile.number >= 0:
             start_keys(queries, keys + now, scores)
-            if order:
-                meet()  # so that the other's product queues behind this one
-            following = find_tile(problem, tile.number + cuda.gridDim.z, earliest, latest)
-            ask_for(problem, following, held, moved + (now ^ tile_bytes))
+            if order == 1 or (order == 2 and not as_stored):
+                ask_for(problem, following, held, moved + (now ^ tile_bytes))
             await_scores(scores)
             hide_unseen(problem, tile, earliest, latest, scores)
             softmax_step(scores, stats, mixed)
             meet()
-            if not as_stored:
+            if as_stored and order == 0:
+                ask_for(problem, following, held, moved + (now ^ tile_bytes))
+            if not as_stored and order < 2:
                 unpack(held, moved + (now ^ tile_bytes))
-            if order:
-                meet()
             start_values(scores, values + now, mixed)
+            if order == 2:
+                if as_stored:
+                    ask_for(problem, following, held, moved + (now ^ tile_bytes))
+                else:
+                    unpack(held, moved + (now ^ tile_bytes))
+            tile, following, now = following, after(problem, following, earliest, latest), now ^ tile_bytes
             await_copies()
             publish()
+            if not as_stored and not order:
+                ask_for(problem, following, held, moved)
             await_mixed(mixed)
             meet()  # what this warpgroup moved is there, and the other's tile may be overwritten
-            tile, now = following, now ^ tile_bytes
         if not is_second:
             meet()
-            if order:
-                meet()
         hand_in(problem, stats, mixed, partials)
 
     return ping_pong_kernel

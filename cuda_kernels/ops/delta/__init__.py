@@ -1,15 +1,18 @@
-"""Gated DeltaNet's recurrent memory. `plain.py` serves every size, and `staged.py` the usual ones, faster.
+"""Gated DeltaNet's recurrent memory. `plain.py` serves every size, and the others the usual ones, faster.
 
-`chunked.py` is faster still on a wide batch, but rounds to float16, so only `precise=False` runs it.
+`one_token.py` decodes and `staged.py` takes a batch. `chunked.py` is faster still on a wide one, but rounds to float16,
+so only `precise=False` runs it.
 """
 
 from types import ModuleType
 
 from cuda_kernels.checks import expect
-from cuda_kernels.ops.delta import plain, staged
+from cuda_kernels.ops.delta import one_token, plain, staged
 from cuda_kernels.ops.delta.inputs import checked_inputs
 from cuda_kernels.runtime import empty
 from refimpl.ops.types import Array
+
+EXACT_KERNELS: list[ModuleType] = [one_token, staged]  # in float32 throughout
 
 
 def delta_rule(
@@ -24,7 +27,7 @@ def delta_rule(
     new_state: Array,
 ) -> Array:
     """q and k [T, G, Dk], v [T, H, Dv], a and b [T, H], a_log and dt_bias [H], states [H, Dk, Dv] -> [T, H, Dv]."""
-    return by_first_of([staged], (q, k, v, a, b, a_log, dt_bias, state), new_state)
+    return by_first_of(EXACT_KERNELS, (q, k, v, a, b, a_log, dt_bias, state), new_state)
 
 
 def by_first_of(kernels: list[ModuleType], arguments: tuple[Array, ...], new_state: Array) -> Array:
@@ -32,5 +35,5 @@ def by_first_of(kernels: list[ModuleType], arguments: tuple[Array, ...], new_sta
     inputs = checked_inputs(*arguments)
     expect("new_state", new_state, inputs.state.shape)
     out = empty(*inputs.v.shape)
-    next((kernel for kernel in kernels if kernel.serves(inputs)), plain).run(inputs, new_state, out)
+    next((kernel for kernel in kernels if kernel.serves(inputs, new_state)), plain).run(inputs, new_state, out)
     return out

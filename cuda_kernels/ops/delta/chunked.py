@@ -72,7 +72,7 @@ class Prepared(NamedTuple):
     gates: Array  # uint32 [runs, H, 4, lanes, 4]
 
 
-def serves(inputs: Inputs) -> bool:
+def serves(inputs: Inputs, new_state: Array) -> bool:
     _, key_size, value_size = inputs.state.shape
     fits = key_size % 16 == value_size % COLUMNS == 0 and key_size <= LARGEST_KEY
     return fits and backend().capability >= (8, 0) and all(map(allows_wide_loads, (inputs.q, inputs.k, inputs.v)))

@@ -46,7 +46,7 @@ TOKENS = 32  # staged at once
 LARGEST_KEY = 128
 
 
-def serves(inputs: Inputs) -> bool:
+def serves(inputs: Inputs, new_state: Array) -> bool:
     _, key_size, value_size = inputs.state.shape
     return key_size % (4 * TEAM) == 0 and key_size <= LARGEST_KEY and value_size % COLUMNS == 0
 

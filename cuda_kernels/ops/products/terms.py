@@ -40,9 +40,7 @@ def _make_write(dtype: str) -> DeviceFunction:
         for turn in range(EACH):
             row, column, rounded = block_index()[0], own_column(turn), narrow(values[turn])
             if column < terms.shape[2]:
-                terms[0, row, column] = rounded
-                if len(terms) > 1:
-                    terms[1, row, column] = narrow(values[turn] - widen(rounded))
+                terms[0, row, column], terms[1, row, column] = rounded, narrow(values[turn] - widen(rounded))
 
     return write
 
@@ -60,11 +58,11 @@ def make_split_kernel(dtype: str) -> Kernel:
     return split_kernel
 
 
-def split(x: Array, dtype: np.dtype, terms: int = TERMS) -> Array:
-    """[T, in] -> 16-bit [terms, T, in]."""
-    out = empty(terms, *x.shape, dtype=dtype)
-    launch_per_few(make_split_kernel(dtype.name), *x.shape, x, out)
-    return out
+def split(x: Array, dtype: np.dtype) -> Array:
+    """[T, in] -> 16-bit [2, T, in]."""
+    terms = empty(TERMS, *x.shape, dtype=dtype)
+    launch_per_few(make_split_kernel(dtype.name), *x.shape, x, terms)
+    return terms
 
 
 @specialised
@@ -83,8 +81,8 @@ def make_gated_split_kernel(dtype: str, activation: Activation) -> Kernel:
     return gated_split_kernel
 
 
-def gated_split(x: Array, gates: Array, activation: Activation, dtype: np.dtype, terms: int = TERMS) -> Array:
+def gated_split(x: Array, gates: Array, activation: Activation, dtype: np.dtype) -> Array:
     """split(gate(x, gates)), without writing and rereading the widest activations of a model."""
-    out = empty(terms, *x.shape, dtype=dtype)
-    launch_per_few(make_gated_split_kernel(dtype.name, activation), *x.shape, x, gates, out)
-    return out
+    terms = empty(TERMS, *x.shape, dtype=dtype)
+    launch_per_few(make_gated_split_kernel(dtype.name, activation), *x.shape, x, gates, terms)
+    return terms

@@ -8,7 +8,7 @@ from types import ModuleType
 
 from cuda_kernels.checks import expect
 from cuda_kernels.ops.activations import gate
-from cuda_kernels.ops.products.terms import gated_split, split
+from cuda_kernels.ops.products.rounding import gated_rounded, rounded
 from cuda_kernels.ops.quantised import (
     rung1_thread_per_row,
     rung2_warp_per_row,
@@ -56,14 +56,14 @@ def products(x: Array, weights: Sequence[PackedMatrix]) -> list[Array]:
     if len(x) <= FEW_TOKENS:
         fragments = as_fragments(x)
         return [tensor_cores.run(fragments, weight) for weight in weights]
-    (rounded,) = split(x, BFLOAT16, terms=1)
-    return [by_slabs(rounded, weight) for weight in weights]
+    narrow = rounded(x, BFLOAT16)
+    return [by_slabs(narrow, weight) for weight in weights]
 
 
 def down_product(up: Array, gates: Array, activation: Activation, weight: PackedMatrix) -> Array:
     """The second half of a gated MLP: up and gates [T, F], weight [E, F] -> [T, E]."""
     if len(up) > FEW_TOKENS and may_use_tensor_cores(weight):
-        return by_slabs(gated_split(up, gates, activation, BFLOAT16, terms=1)[0], weight)
+        return by_slabs(gated_rounded(up, gates, activation, BFLOAT16), weight)
     return products(gate(up, gates, activation), [weight])[0]
 
 

@@ -22,7 +22,6 @@ from cuda_kernels.dialect import (
 from cuda_kernels.ops.activations import ACTIVATIONS
 from cuda_kernels.ops.quantised.formats import PIECE
 from cuda_kernels.ops.quantised.packing import PackedMatrix
-from cuda_kernels.ops.quantised.pieces import make_prefetch
 from cuda_kernels.ops.quantised.rung6_persistent_blocks import (
     Plan,
     make_band_functions,
@@ -91,8 +90,8 @@ def make_gated_kernel(plan: Plan, activation: Activation) -> Kernel:
 
 def gated_product(x: Array, gate_proj: PackedMatrix, up_proj: PackedMatrix, activation: Activation) -> Array:
     """The first half of a gated MLP. x [1, E], and weights [F, E] -> [1, F]."""
-    plan, out = plan_for(up_proj.format, x.shape[1], 2 * len(up_proj)), empty(len(up_proj))
-    rows = plan.band_rows(2 * len(out)) // 2
+    (plan, rows), out = plan_for(up_proj.format, x.shape[1], 2 * len(up_proj)), empty(len(up_proj))
+    rows //= 2
     arguments = wide_loadable(x)[0], gate_proj.planes, up_proj.planes, rows, out, tuning(plan)
     kernel, grid = make_gated_kernel(plan, activation), (ceil_div(len(out), rows),)
     launch(kernel, grid, plan.warps * WARP, *arguments, shared_bytes=plan.shared_bytes(2 * rows))
@@ -119,13 +118,12 @@ def _await_choices() -> None:
 
 
 @specialised
-def make_experts_up_kernel(plan: Plan, activation: Activation, down_format: str, inner_width: int) -> Kernel:
-    (multiply, gated), early, threads = _make_gated(plan, activation), plan.starts_early, plan.warps * WARP
-    prefetch_down, pieces = make_prefetch(down_format, 0), plan.pieces
+def make_experts_up_kernel(plan: Plan, activation: Activation, inner_width: int) -> Kernel:
+    (multiply, gated), early = _make_gated(plan, activation), plan.starts_early
 
     @cuda.jit
     def experts_up_kernel(
-        x: Array, choices: Choices, gate_proj: tuple, up_proj: tuple, down_proj: tuple, rows: int, inner: Array, tune: tuple
+        x: Array, choices: Choices, gate_proj: tuple, up_proj: tuple, rows: int, inner: Array, tune: tuple
     ) -> None:
         memory, (part, rank, token) = cuda.shared.array(0, FLOATS), block_index()
         if early:
@@ -133,9 +131,6 @@ def make_experts_up_kernel(plan: Plan, activation: Activation, down_format: str,
         expert, own_rows = _expert_of(choices, token, rank), min(rows, inner_width - part * rows)
         share = choices.shares[token, rank] if expert == choices.chosen[token, rank] else NAN
         first = expert * inner_width + part * rows
-        if len(x) == 1 and tune[3]:  # the down-projection has as many pieces, and the next launch will want them
-            for piece in range(4 * thread_index(), own_rows * pieces, 4 * threads):
-                prefetch_down(down_proj, 0, first * pieces + piece)
         multiply(x[token], ((gate_proj, first), (up_proj, first)), 2 * own_rows, up_proj, memory, tune)
         if thread_index() < own_rows:
             inner[token, rank * inner_width + part * rows + thread_index()] = share * gated(memory, thread_index())
@@ -194,15 +189,15 @@ def mix_few(
     (tokens, top_k), (experts, inner_width, width) = chosen.shape, up_proj.shape
     choices, inner, out = Choices(chosen, shares, experts), empty(tokens, top_k * inner_width), empty(tokens, width)
 
-    plan = plan_for(up_proj.format, width, 2 * inner_width)
-    rows = plan.band_rows(*[2 * inner_width] * chosen.size) // 2
-    kernel = make_experts_up_kernel(plan, activation, down_proj.format, inner_width)
-    arguments = wide_loadable(x), choices, gate_proj.planes, up_proj.planes, down_proj.planes, rows, inner, tuning(plan)
+    plan, rows = plan_for(up_proj.format, width, *[2 * inner_width] * chosen.size)
+    rows //= 2
+    kernel = make_experts_up_kernel(plan, activation, inner_width)
+    arguments = wide_loadable(x), choices, gate_proj.planes, up_proj.planes, rows, inner, tuning(plan)
     grid = ceil_div(inner_width, rows), top_k, tokens
     launch(kernel, grid, plan.warps * WARP, *arguments, shared_bytes=plan.shared_bytes(2 * rows))
 
-    plan = plan_for(down_proj.format, top_k * inner_width, width)
-    rows, kernel = plan.band_rows(*[width] * tokens), make_experts_down_kernel(plan, inner_width, width)
+    plan, rows = plan_for(down_proj.format, top_k * inner_width, *[width] * tokens)
+    kernel = make_experts_down_kernel(plan, inner_width, width)
     arguments = inner, choices, down_proj.planes, rows, out, tuning(plan)
     launch(kernel, (ceil_div(width, rows), tokens), plan.warps * WARP, *arguments, shared_bytes=plan.shared_bytes(rows))
     return out

@@ -46,7 +46,7 @@ from cuda_kernels.primitives import (
 from cuda_kernels.runtime import backend, ceil_div, element, empty, launch, launch_per_element
 from refimpl.ops.types import Activation, Array
 
-TUNE = dict(warps=4, picks=64, stages=3, ahead=3, registers=255)
+TUNE = dict(warps=8, picks=64, stages=3, ahead=0, registers=255)
 
 
 class Tiles(NamedTuple):

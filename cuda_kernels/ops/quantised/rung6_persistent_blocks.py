@@ -35,7 +35,8 @@ from cuda_kernels.runtime import backend, ceil_div, empty, launch, wide_loadable
 from refimpl.ops.types import Array
 
 MOST_ROWS = 4  # in a patch
-TUNE = dict(warps=12, registers=80, per_sm=1, ahead=2, rolling=1, lead=2, down=1)
+MOST_DOWN = 128  # patches one below the other in a band, as their sums wait in shared memory
+TUNE = dict(warps=24, registers=80, per_sm=1, ahead=0, lead=1, fit=1, few=8)
 
 
 class Plan(NamedTuple):
@@ -54,29 +55,26 @@ class Plan(NamedTuple):
     def shared_bytes(self, rows: int) -> int:
         return PIECE_BYTES * self.pieces + 4 * MOST_ROWS * self.strips * (rows // self.tall)
 
-    def band_rows(self, *lengths: int) -> int:
-        """The fewest rows in a band with which matrices of these lengths need just one wave of thread blocks.
 
-        There is at most a row for each thread.
-        """
-        room, most = backend().multiprocessors * TUNE["per_sm"], self.warps * WARP // MOST_ROWS * self.tall
-        fewest = self.tall * ceil_div(sum(lengths), self.tall * room)
-        fitting = (rows for rows in range(fewest, most, self.tall) if sum(ceil_div(n, rows) for n in lengths) <= room)
-        return min(next(fitting, most), max(lengths))
-
-
-def plan_for(format: str, inputs: int, *lengths: int) -> Plan:
-    early = backend().capability >= (9, 0)
-    return Plan(format, inputs // PIECE, math.gcd(MOST_ROWS, *lengths), early, TUNE["warps"], TUNE["registers"])
+def plan_for(format: str, inputs: int, *lengths: int) -> tuple[Plan, int]:
+    """For matrices of these lengths. Also the fewest rows in a band with which one wave of thread blocks will do."""
+    tall, room = math.gcd(MOST_ROWS, *lengths), backend().multiprocessors * TUNE["per_sm"]
+    fewest, most = tall * ceil_div(sum(lengths), tall * room), tall * MOST_DOWN
+    fitting = (rows for rows in range(fewest, most, tall) if sum(ceil_div(n, rows) for n in lengths) <= room)
+    rows = min(next(fitting, most), max(lengths))
+    patches = rows // tall * ceil_div(inputs, PIECE * WARP)
+    warps = min(TUNE["few"] * ceil_div(patches, TUNE["few"] * TUNE["fit"]), TUNE["warps"]) if TUNE["fit"] else TUNE["warps"]
+    warps = max(warps, TUNE["few"] * ceil_div(rows, TUNE["few"] * WARP))
+    return Plan(format, inputs // PIECE, tall, backend().capability >= (9, 0), warps, TUNE["registers"]), rows
 
 
 def tuning(plan: Plan) -> tuple:
-    return TUNE["ahead"], (TUNE["ahead"] + 1) * plan.warps if TUNE["rolling"] else 1 << 20, TUNE["lead"] * plan.warps, TUNE["down"]
+    return TUNE["ahead"], TUNE["lead"]
 
 
 def serves(inputs: int) -> bool:
     """Is there shared memory for so many?"""
-    return plan_for("", inputs).shared_bytes(TUNE["warps"] * WARP) <= backend().shared_bytes
+    return Plan("", inputs // PIECE, 1, False, 0, 0).shared_bytes(MOST_DOWN) <= backend().shared_bytes
 
 
 @device_function
@@ -124,21 +122,20 @@ def make_multiply(plan: Plan, load: DeviceFunction, prefetch: DeviceFunction) ->
     def multiply(x: Array, band: tuple, rows: int, planes: tuple, memory: Array, tune: tuple) -> None:
         words, totals = cuda.local.array((MOST_ROWS, MOST_WORDS), uint32), cuda.local.array(MOST_ROWS, float32)
         (patch, lane), patches = divmod(thread_index(), WARP), (rows & 0xFFFF) // tall * strips
-        ahead, distance, lead = tune[0] & 255, tune[1] & 0xFFFFFF, tune[2] & 0xFFFFFF
+        ahead, lead = tune[0] & 255, tune[1]
         first, piece = place_of(min(patch, patches - 1))
         load(band, first, piece, words)
         for turn in range(ahead):
             prefetch_patch(band, patch + (turn + 1) * warps, patches)
         if early:
-            if patches <= lead:
+            if lead == 0:
                 let_next_kernel_start()
             await_earlier_kernels()
         round_all(address(x), in_shared(address(memory)))
         cuda.syncthreads()
+        if early and lead == 1:
+            let_next_kernel_start()
         while patch < patches:
-            if early and patch + lead >= patches:
-                let_next_kernel_start()
-            prefetch_patch(band, patch + distance, patches)
             multiply_patch(in_shared(address(memory)), planes, patch, words, totals)
             place = sums_at + (patch & 0xFFFF) * MOST_ROWS + lane // 8
             patch += warps
@@ -148,6 +145,8 @@ def make_multiply(plan: Plan, load: DeviceFunction, prefetch: DeviceFunction) ->
             total = _four_warp_sums(totals)
             if lane % 8 == 0:
                 memory[place] = total
+        if early:
+            let_next_kernel_start()
         cuda.syncthreads()
 
     @device_function
@@ -202,8 +201,8 @@ def make_kernel(plan: Plan) -> Kernel:
 def run_together(x: Array, weights: list[PackedMatrix]) -> list[Array]:
     """x [in], and matrices of one format -> each one's [out]."""
     lengths = [len(weight) for weight in weights]
-    plan, starts = plan_for(weights[0].format, len(x), *lengths), (0, *accumulate(lengths))
-    rows, out = plan.band_rows(*lengths), empty(starts[-1])
+    (plan, rows), starts = plan_for(weights[0].format, len(x), *lengths), (0, *accumulate(lengths))
+    out = empty(starts[-1])
     bands = (0, *accumulate(ceil_div(length, rows) for length in lengths))
     arguments = wide_loadable(x), tuple(weight.planes for weight in weights), starts, bands, rows, out, tuning(plan)
     launch(make_kernel(plan), (bands[-1],), plan.warps * WARP, *arguments, shared_bytes=plan.shared_bytes(rows))
