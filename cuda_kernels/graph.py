@@ -10,8 +10,7 @@ from cuda_kernels.backends.step_arrays import StepArray
 from cuda_kernels.runtime import array_type
 from refimpl.support.memory import no_garbage_collection
 
-# The GPU starts on a graph only once the driver has taken in all of it. So a pass is several, the first ones short.
-LAUNCHES_IN_PIECE = [40, 160, 400]
+PIECE_LAUNCHES = 500  # a long pass is recorded as several graphs
 
 Result = TypeVar("Result")
 Step = Callable[[], None]  # launching a piece or, between two, a call of `unrecorded`'s
@@ -96,7 +95,7 @@ class Replay(Generic[Result]):
 def before_launch() -> None:
     """While recording, begin another piece if this one is full."""
     if recording := _recording.get():
-        if recording.launches == LAUNCHES_IN_PIECE[min(len(recording.steps), len(LAUNCHES_IN_PIECE) - 1)]:
+        if recording.launches == PIECE_LAUNCHES:
             recording.cut()
         recording.launches += 1
 

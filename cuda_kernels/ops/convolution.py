@@ -3,11 +3,9 @@
 from cuda_kernels.checks import expect, require
 from cuda_kernels.dialect import ZERO, Kernel, cuda, device_function, float32, specialised
 from cuda_kernels.ops.activations import silu
-from cuda_kernels.primitives import address, await_earlier_kernels, prefetch
-from cuda_kernels.runtime import backend, ceil_div, element, empty, launch_per_element
+from cuda_kernels.runtime import ceil_div, element, empty, launch_per_element
 from refimpl.ops.types import Array
 
-TUNE = [True]
 STEPS = 8  # tokens for each thread, in a batch
 
 
@@ -19,18 +17,12 @@ def _input(history: Array, x: Array, time: int, channel: int) -> float:
 
 
 @specialised
-def make_causal_conv_kernel(conv_size: int, steps: int, starts_early: bool) -> Kernel:
+def make_causal_conv_kernel(conv_size: int, steps: int) -> Kernel:
     reach = conv_size - 1 + steps
 
     @cuda.jit
     def causal_conv_kernel(x: Array, weight: Array, history: Array, new_history: Array, out: Array) -> None:
         part, channel = element()
-        if starts_early:
-            own = min(channel, x.shape[1] - 1)
-            prefetch(address(weight[own, :1]))
-            for row in range(conv_size - 1):
-                prefetch(address(history[row, own : own + 1]))
-            await_earlier_kernels()
         if channel >= x.shape[1]:
             return
         inputs, weights = cuda.local.array(reach, float32), cuda.local.array(conv_size, float32)
@@ -60,6 +52,6 @@ def causal_conv(x: Array, weight: Array, history: Array, new_history: Array) -> 
     require(tokens > 0, "x must have at least one token")
     require(new_history is not history, "new_history must not be history, which other threads are still reading")
     out, steps = empty(tokens, channels), 1 if tokens == 1 else STEPS
-    kernel = make_causal_conv_kernel(conv_size, steps, TUNE[0] and tokens == 1 and backend().capability >= (9, 0))
+    kernel = make_causal_conv_kernel(conv_size, steps)
     launch_per_element(kernel, ceil_div(tokens, steps), channels, x, weight, history, new_history, out)
     return out

@@ -8,17 +8,15 @@ import math
 from cuda_kernels.checks import expect
 from cuda_kernels.dialect import ONE, WARP, ZERO, Kernel, block_index, cuda, float32, specialised, thread_index
 from cuda_kernels.ops.activations import as_matrix
-from cuda_kernels.primitives import address, await_earlier_kernels, prefetch
 from cuda_kernels.reductions import block_sum, warp_sum
-from cuda_kernels.runtime import EACH, backend, ceil_div, empty, launch, threads_for
+from cuda_kernels.runtime import EACH, ceil_div, empty, launch, threads_for
 from refimpl.ops.types import Array
 
-TUNE = [True]
 SHORT_ROW, SHORT_ROWS = 256, 8  # elements, and such rows in a thread block
 
 
 @specialised
-def make_rms_norm_kernel(threads: int, each: int, rows: int, starts_early: bool) -> Kernel:
+def make_rms_norm_kernel(threads: int, each: int, rows: int) -> Kernel:
     """`threads` share each of a thread block's `rows`."""
     add_up = warp_sum if threads == WARP else block_sum
 
@@ -27,11 +25,6 @@ def make_rms_norm_kernel(threads: int, each: int, rows: int, starts_early: bool)
         values, weights = cuda.local.array(each, float32), cuda.local.array(each, float32)
         own_row, thread = divmod(thread_index(), threads)
         row, width, squares = block_index()[0] * rows + own_row, x.shape[1], ZERO
-        if starts_early:
-            if weight is not None:
-                for column in range(8 * thread, width, 8 * threads):
-                    prefetch(address(weight[column : column + 1]))
-            await_earlier_kernels()
         if row >= len(x):
             return
         for turn in range(each):
@@ -57,7 +50,6 @@ def rms_norm(x: Array, weight: Array | None, eps: float) -> Array:
         expect("weight", weight, (width,))
     x = as_matrix(x)
     threads, rows = (WARP, SHORT_ROWS) if width <= SHORT_ROW else (threads_for(ceil_div(width, EACH), most=512), 1)
-    kernel = make_rms_norm_kernel(threads, ceil_div(width, threads), rows, TUNE[0] and backend().capability >= (9, 0))
-    out = empty(*x.shape)
+    kernel, out = make_rms_norm_kernel(threads, ceil_div(width, threads), rows), empty(*x.shape)
     launch(kernel, (ceil_div(len(x), rows),), threads * rows, x, weight, float(eps), out)
     return out.reshape(shape)

@@ -64,7 +64,9 @@ def attend_more(
 
 def best_rung(problem: Problem, kv: str) -> ModuleType:
     if rung9_shared_tiles.serves(problem, kv) and rung9_shared_tiles.pays(problem):
-        return rung11_ping_pong if rung11_ping_pong.serves(problem, kv) else rung9_shared_tiles
+        if not rung10_warpgroups.serves(problem, kv):
+            return rung9_shared_tiles
+        return rung11_ping_pong if rung11_ping_pong.pays(problem, kv) else rung10_warpgroups
     return rung8_tensor_cores if rung8_tensor_cores.serves(problem, kv) else rung5_split_keys  # 5 serves every case
 
 

@@ -30,7 +30,7 @@ from cuda_kernels.ops.attention.block_steps import ROW_LANES, Shape, Tile, block
 from cuda_kernels.ops.attention.combine import Partials, combine
 from cuda_kernels.ops.attention.problem import Problem
 from cuda_kernels.ops.attention.rung9_shared_tiles import LONG_TILE
-from cuda_kernels.ops.attention.rung10_warpgroups import launch_splits, serves, warpgroup_code
+from cuda_kernels.ops.attention.rung10_warpgroups import launch_splits, warpgroup_code
 from cuda_kernels.ops.attention.shared_products import STACK, stacks_for
 from cuda_kernels.ops.attention.tiles import Span, clamp
 from cuda_kernels.ops.formats import Stored
@@ -38,12 +38,14 @@ from cuda_kernels.primitives import address, commit_copies, copy_async, in_share
 from cuda_kernels.warpgroups import meet
 from refimpl.ops.types import Array
 
-__all__ = ["run", "run_splits", "serves"]
-
 MOVERS = warpgroups.WARPS * WARP  # the first warpgroup moves the keys, and the second the values
 NO_TILE = 2**30 - 1  # past the end of any table
 await_copies = make_await_copies(0)
-TUNE = dict(order=1)
+
+
+def pays(problem: Problem, kv: str) -> bool:
+    """A warp with two stacks has no registers left in which to hold twice its share of a quantised tile."""
+    return kv == "f16" or stacks_for(problem.q.shape[2]) == 1
 
 
 @cache
@@ -64,7 +66,7 @@ def _make_copy(size: int, offset_of: DeviceFunction) -> DeviceFunction:
 
 
 @specialised
-def make_kernel(shape: Shape, order: int = 1) -> Kernel:
+def make_kernel(shape: Shape) -> Kernel:
     code, (_, publish, await_scores, await_mixed) = warpgroup_code(shape.size)
     pitch, offset_of, start_keys, _, softmax_step, start_values = code
     _, _, spans, clear, stage_queries, find_tile, hide_unseen, hand_in = block_steps(code, shape)
@@ -109,35 +111,28 @@ def make_kernel(shape: Shape, order: int = 1) -> Kernel:
         publish()
         cuda.syncthreads()
         following = after(problem, tile, earliest, latest)
-        if not as_stored and not order:
+        if not as_stored:
             ask_for(problem, following, held, moved)
         if is_second:
             meet()
         while tile.number >= 0:
             start_keys(queries, keys + now, scores)
-            if order == 1 or (order == 2 and not as_stored):
+            if as_stored:
                 ask_for(problem, following, held, moved + (now ^ tile_bytes))
             await_scores(scores)
             hide_unseen(problem, tile, earliest, latest, scores)
             softmax_step(scores, stats, mixed)
             meet()
-            if as_stored and order == 0:
-                ask_for(problem, following, held, moved + (now ^ tile_bytes))
-            if not as_stored and order < 2:
+            if not as_stored:
                 unpack(held, moved + (now ^ tile_bytes))
             start_values(scores, values + now, mixed)
-            if order == 2:
-                if as_stored:
-                    ask_for(problem, following, held, moved + (now ^ tile_bytes))
-                else:
-                    unpack(held, moved + (now ^ tile_bytes))
             tile, following, now = following, after(problem, following, earliest, latest), now ^ tile_bytes
             await_copies()
             publish()
-            if not as_stored and not order:
+            if not as_stored:
                 ask_for(problem, following, held, moved)
             await_mixed(mixed)
-            meet()  # what this warpgroup moved is there, and the other's tile may be overwritten
+            meet()  # what this warpgroup moved is there, and the tile that it read may be overwritten
         if not is_second:
             meet()
         hand_in(problem, stats, mixed, partials)
@@ -146,7 +141,7 @@ def make_kernel(shape: Shape, order: int = 1) -> Kernel:
 
 
 def run_splits(problem: Problem, kv: str) -> Partials:
-    return launch_splits(lambda shape: make_kernel(shape, TUNE["order"]), problem, kv, tiles=4)
+    return launch_splits(make_kernel, problem, kv, tiles=4)
 
 
 def run(problem: Problem, kv: str) -> Array:

@@ -50,7 +50,7 @@ def _are_rounded(*weights: Array) -> bool:
 def _make_gated(plan: Plan, activation: Activation) -> tuple[DeviceFunction, DeviceFunction]:
     """As `make_multiply`, for a pair of bands. A patch's upper rows are the gate's, and its lower the up-projection's."""
     half, activate = plan.tall // 2, ACTIVATIONS[activation]
-    load_half, prefetch_half = make_band_functions(plan.format, plan.pieces, half)
+    load_half, prefetch_half = make_band_functions(plan.format, plan.pieces, half, plan.hint)
 
     @device_function
     def load(bands: tuple, first: int, piece: int, words: Array) -> None:
@@ -58,9 +58,9 @@ def _make_gated(plan: Plan, activation: Activation) -> tuple[DeviceFunction, Dev
         load_half(bands[1], first // 2, piece, words[half:])
 
     @device_function
-    def prefetch(bands: tuple, first: int, piece: int) -> None:
-        prefetch_half(bands[0], first // 2, piece)
-        prefetch_half(bands[1], first // 2, piece)
+    def prefetch(bands: tuple, first: int, stop: int) -> None:
+        prefetch_half(bands[0], first // 2, stop // 2)
+        prefetch_half(bands[1], first // 2, stop // 2)
 
     multiply, product = make_multiply(plan, load, prefetch)
 
@@ -142,7 +142,7 @@ def make_experts_up_kernel(plan: Plan, activation: Activation, inner_width: int)
 @specialised
 def make_experts_down_kernel(plan: Plan, inner_width: int, width: int) -> Kernel:
     own_pieces, early = inner_width // PIECE, plan.starts_early
-    load_own, prefetch_own = make_band_functions(plan.format, own_pieces, plan.tall)
+    load_own, _ = make_band_functions(plan.format, own_pieces, plan.tall, plan.hint)
 
     @device_function
     def locate(band: tuple, piece: int) -> tuple[tuple, int]:
@@ -156,9 +156,8 @@ def make_experts_down_kernel(plan: Plan, inner_width: int, width: int) -> Kernel
         load_own(own_band, first, own_piece, words)
 
     @device_function
-    def prefetch(band: tuple, first: int, piece: int) -> None:
-        own_band, own_piece = locate(band, piece)
-        prefetch_own(own_band, first, own_piece)
+    def prefetch(band: tuple, first: int, stop: int) -> None:
+        pass
 
     multiply, product = make_multiply(plan, load, prefetch)
 

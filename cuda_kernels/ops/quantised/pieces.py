@@ -16,7 +16,7 @@ from cuda_kernels.primitives import (
     multiply_add_halves,
     pack_halves,
     permute_bytes,
-    prefetch,
+    prefetch_bytes,
 )
 from refimpl.ops.formats.weights import WEIGHT_FORMATS
 from refimpl.ops.types import Array
@@ -26,7 +26,7 @@ FLOAT_BITS, HALF_BITS = 0x4B000000, 0x6400  # 2**23 as a float32 and 2**10 as a 
 
 
 @cache
-def make_load(format: str, pieces: int, number: int = 0, filled: int = 0) -> DeviceFunction:
+def make_load(format: str, pieces: int, number: int = 0, filled: int = 0, hint: int = 0) -> DeviceFunction:
     """(planes, row, piece, words [MOST_WORDS]), for rows of so many `pieces`. A stack's rows are numbered through.
 
     It loads plane `number`, and leaves the later planes to the next such function.
@@ -34,7 +34,7 @@ def make_load(format: str, pieces: int, number: int = 0, filled: int = 0) -> Dev
     if number == len(GPU_FORMATS[format].planes):
         return _do_nothing
     size, sharers = _share(format, GPU_FORMATS[format].planes[number])
-    load_own, load_others = load_bytes(size), make_load(format, pieces, number + 1, filled + max(1, size // 4))
+    load_own, load_others = load_bytes(size, hint), make_load(format, pieces, number + 1, filled + max(1, size // 4), hint)
     row_bytes, shift = size * pieces // sharers, sharers.bit_length() - 1
 
     @device_function
@@ -52,19 +52,20 @@ def _do_nothing(*arguments: object) -> None:
 
 @cache
 def make_prefetch(format: str, pieces: int, number: int = 0) -> DeviceFunction:
-    """(planes, row, piece): start what `load` would read on its way to the L2 cache, with the pieces next to it."""
+    """(planes, first, stop): one thread starts these whole rows on their way to the L2 cache. It needs sm_90."""
     if number == len(GPU_FORMATS[format].planes):
         return _do_nothing
     size, sharers = _share(format, GPU_FORMATS[format].planes[number])
-    row_bytes, shift = size * pieces // sharers, sharers.bit_length() - 1
-    prefetch_others = make_prefetch(format, pieces, number + 1)
+    row_bytes, prefetch_others = size * pieces // sharers, make_prefetch(format, pieces, number + 1)
 
     @device_function
-    def prefetch_piece(planes: tuple, row: int, piece: int) -> None:
-        prefetch(address(planes[number]) + size * (piece >> shift) + row * row_bytes)
-        prefetch_others(planes, row, piece)
+    def prefetch(planes: tuple, first: int, stop: int) -> None:
+        start, end = first * row_bytes & -16, stop * row_bytes & -16
+        if start < end:
+            prefetch_bytes(address(planes[number]) + start, end - start)
+        prefetch_others(planes, first, stop)
 
-    return prefetch_piece
+    return prefetch
 
 
 def _share(format: str, plane: Plane) -> tuple[int, int]:

@@ -30,13 +30,13 @@ from cuda_kernels.ops.quantised.own_rounding import PIECE_BYTES, load_rounded, m
 from cuda_kernels.ops.quantised.packing import PackedMatrix
 from cuda_kernels.ops.quantised.pieces import MOST_WORDS, make_load, make_prefetch
 from cuda_kernels.ops.quantised.rung4_integer_dots import make_dot
-from cuda_kernels.primitives import address, await_earlier_kernels, in_shared, let_next_kernel_start, shuffle_xor
+from cuda_kernels.primitives import address, await_earlier_kernels, in_shared, let_next_kernel_start, shuffle_xor, sleep
 from cuda_kernels.runtime import backend, ceil_div, empty, launch, wide_loadable
 from refimpl.ops.types import Array
 
 MOST_ROWS = 4  # in a patch
 MOST_DOWN = 128  # patches one below the other in a band, as their sums wait in shared memory
-TUNE = dict(warps=24, registers=80, per_sm=1, ahead=0, lead=1, fit=1, few=8)
+TUNE = dict(warps=24, registers=80, per_sm=1, pre=0, pace=0, post=0, roll=0, burst=1, soon=0, hint=0, fit=1, few=8)
 
 
 class Plan(NamedTuple):
@@ -46,6 +46,7 @@ class Plan(NamedTuple):
     starts_early: bool
     warps: int
     registers: int
+    hint: int = 0
 
     @property
     def strips(self) -> int:
@@ -65,11 +66,11 @@ def plan_for(format: str, inputs: int, *lengths: int) -> tuple[Plan, int]:
     patches = rows // tall * ceil_div(inputs, PIECE * WARP)
     warps = min(TUNE["few"] * ceil_div(patches, TUNE["few"] * TUNE["fit"]), TUNE["warps"]) if TUNE["fit"] else TUNE["warps"]
     warps = max(warps, TUNE["few"] * ceil_div(rows, TUNE["few"] * WARP))
-    return Plan(format, inputs // PIECE, tall, backend().capability >= (9, 0), warps, TUNE["registers"]), rows
+    return Plan(format, inputs // PIECE, tall, backend().capability >= (9, 0), warps, TUNE["registers"], TUNE["hint"]), rows
 
 
 def tuning(plan: Plan) -> tuple:
-    return TUNE["ahead"], TUNE["lead"]
+    return tuple(TUNE[key] for key in ["pre", "pace", "post", "roll", "burst", "soon"])
 
 
 def serves(inputs: int) -> bool:
@@ -105,10 +106,11 @@ def make_multiply(plan: Plan, load: DeviceFunction, prefetch: DeviceFunction) ->
         return down * tall, min(strip * WARP + thread_index() % WARP, pieces - 1)
 
     @device_function
-    def prefetch_patch(band: tuple, patch: int, patches: int) -> None:
-        if patch < patches:
-            first, piece = place_of(patch)
-            prefetch(band, first, piece)
+    def prefetch_to(band: tuple, asked: int, patch: int, rows: int) -> int:
+        stop = min(place_of(patch)[0], rows)
+        if asked < stop:
+            prefetch(band, asked, stop)
+        return max(asked, stop)
 
     @device_function
     def multiply_patch(x: Address, planes: tuple, patch: int, words: Array, totals: Array) -> None:
@@ -122,20 +124,29 @@ def make_multiply(plan: Plan, load: DeviceFunction, prefetch: DeviceFunction) ->
     def multiply(x: Array, band: tuple, rows: int, planes: tuple, memory: Array, tune: tuple) -> None:
         words, totals = cuda.local.array((MOST_ROWS, MOST_WORDS), uint32), cuda.local.array(MOST_ROWS, float32)
         (patch, lane), patches = divmod(thread_index(), WARP), (rows & 0xFFFF) // tall * strips
-        ahead, lead = tune[0] & 255, tune[1]
+        pre, pace, post, roll, burst = tune[0] & 255, tune[1], tune[2] & 255, tune[3] & 255, tune[4]
         first, piece = place_of(min(patch, patches - 1))
-        load(band, first, piece, words)
-        for turn in range(ahead):
-            prefetch_patch(band, patch + (turn + 1) * warps, patches)
+        if burst:
+            load(band, first, piece, words)
+        asked = place_of(warps if burst else 0)[0]
         if early:
-            if lead == 0:
-                let_next_kernel_start()
+            if thread_index() == 0 and patches > warps:
+                for turn in range(pre):
+                    if pace:
+                        sleep(pace)
+                    asked = prefetch_to(band, asked, (4 * (burst & 1) + turn + 1) * warps // 4, rows)
             await_earlier_kernels()
+        if not burst:
+            load(band, first, piece, words)
+        if early and thread_index() == 0 and tune[5]:
+            asked = prefetch_to(band, asked, (4 + post) * warps // 4, rows)
         round_all(address(x), in_shared(address(memory)))
+        if early and thread_index() == 0:
+            asked = prefetch_to(band, asked, (4 + post) * warps // 4, rows)
         cuda.syncthreads()
-        if early and lead == 1:
-            let_next_kernel_start()
         while patch < patches:
+            if early and thread_index() == 0 and roll:
+                asked = prefetch_to(band, asked, patch + (4 + roll) * warps // 4, rows)
             multiply_patch(in_shared(address(memory)), planes, patch, words, totals)
             place = sums_at + (patch & 0xFFFF) * MOST_ROWS + lane // 8
             patch += warps
@@ -159,9 +170,9 @@ def make_multiply(plan: Plan, load: DeviceFunction, prefetch: DeviceFunction) ->
     return multiply, product
 
 
-def make_band_functions(format: str, pieces: int, tall: int) -> tuple[DeviceFunction, DeviceFunction]:
+def make_band_functions(format: str, pieces: int, tall: int, hint: int) -> tuple[DeviceFunction, DeviceFunction]:
     """`make_multiply`'s `load` and `prefetch`, where a band is a matrix's planes and its first row there."""
-    load_piece, prefetch_piece = make_load(format, pieces), make_prefetch(format, pieces)
+    load_piece, prefetch_rows = make_load(format, pieces, hint=hint), make_prefetch(format, pieces)
 
     @device_function
     def load(band: tuple, first: int, piece: int, words: Array) -> None:
@@ -169,16 +180,15 @@ def make_band_functions(format: str, pieces: int, tall: int) -> tuple[DeviceFunc
             load_piece(band[0], band[1] + first + row, piece, words[row])
 
     @device_function
-    def prefetch(band: tuple, first: int, piece: int) -> None:
-        """The rows lie end to end, and each lane takes `tall` pieces of that."""
-        prefetch_piece(band[0], band[1] + first, tall * piece)
+    def prefetch(band: tuple, first: int, stop: int) -> None:
+        prefetch_rows(band[0], band[1] + first, band[1] + stop)
 
     return load, prefetch
 
 
 @specialised
 def make_kernel(plan: Plan) -> Kernel:
-    multiply, product = make_multiply(plan, *make_band_functions(plan.format, plan.pieces, plan.tall))
+    multiply, product = make_multiply(plan, *make_band_functions(plan.format, plan.pieces, plan.tall, plan.hint))
 
     @cuda.jit
     def persistent_kernel(x: Array, matrices: tuple, starts: tuple, bands: tuple, rows: int, out: Array, tune: tuple) -> None:
