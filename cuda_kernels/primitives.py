@@ -48,7 +48,9 @@ def load_bytes(size: int, hint: int = 0) -> DeviceFunction:
     hints = hints.replace("128B", "256B") if hint & 1 else hints
     policy = ", policy" if hint & 2 and hints else ""
     hints = hints.replace(".L2::", ".L2::cache_hint.L2::") if policy else hints
-    ptx = " ".join(f"ld.global{hints}.{kind} {{{to}}}, [${words}+{turn * width}]{policy};" for turn, to in enumerate(registers))
+    ptx = " ".join(
+        f"ld.global{hints}.{kind} {{{to}}}, [${words}+{turn * width}]{policy};" for turn, to in enumerate(registers)
+    )
     if policy:
         ptx = f"{{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; {ptx}}}"
 
@@ -266,6 +268,9 @@ def _shuffle_xor(x: float, mask: int) -> float:
 
 shuffle = instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "fr -> f", _shuffle, pure=False)
 shuffle_xor = instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "fr -> f", _shuffle_xor, pure=False)
+highest_word = instruction(
+    "redux.sync.max.u32 $0, $1, -1;", "r -> r", lambda x: max(meet_warp(x)[0]), pure=False
+)  # sm_80
 any_lane = instruction(  # 1 if any lane brings a 1
     "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.u32 $0, 1, 0, p;}",
     "r -> r",

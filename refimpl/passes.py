@@ -22,7 +22,11 @@ class Passes:
     """A graph launches the same kernels as a plain pass, so it changes no bit. It only spares Python the launches."""
 
     def __init__(self, model: Model, cache: ModelCache) -> None:
-        self._cache, self._width, self._plain = cache, cache.pager.settings.batch_positions, partial(_forward, model, cache)
+        self._cache, self._width, self._plain = (
+            cache,
+            cache.pager.settings.batch_positions,
+            partial(_forward, model, cache),
+        )
         # Streaming adds work to a step, so it has a graph of its own.
         self._steps = {streams: model.device.replayable(self._plain) for streams in (False, True)}
         self._long_prompt = False
@@ -45,7 +49,7 @@ class Passes:
 
     @contextmanager
     def reading(self, tokens: int) -> Iterator[None]:
-        """Inside the `with`, a long prompt's batches are replayed. Their graph holds much memory, so it goes at the end."""
+        """Inside the `with`, a long prompt's batches are replayed. Their graph holds much memory, and is not kept."""
         self._long_prompt = tokens >= LONG_PROMPT * self._width and self._cache.watcher is None
         try:
             yield

@@ -107,7 +107,9 @@ def _starting_early(ptx: str) -> str:
     """Starting a small kernel takes longer than running it. So each lets the next one start at once, and then waits
     for those before it to end, unless it says itself where to do either. This is *programmatic dependent launch*.
     """
-    opening = " ".join(step for step in ["griddepcontrol.launch_dependents;", "griddepcontrol.wait;"] if step not in ptx)
+    opening = " ".join(
+        step for step in ["griddepcontrol.launch_dependents;", "griddepcontrol.wait;"] if step not in ptx
+    )
     body = ptx.index("{", ptx.index(".entry")) + 1
     return f"{ptx[:body]}\n{opening}{ptx[body:]}"
 

@@ -29,7 +29,9 @@ def make_arithmetic_kernel(operator: str) -> Kernel:
         row, column = element()
         outer, inner = divmod(uint32(row), uint32(out.shape[1]))
         if column < out.shape[2]:
-            out[outer, inner, column] = combine(x[outer, inner, column], number if y is None else y[outer, inner, column])
+            out[outer, inner, column] = combine(
+                x[outer, inner, column], number if y is None else y[outer, inner, column]
+            )
 
     return arithmetic_kernel
 
@@ -38,5 +40,7 @@ def apply(operator: str, x: Array, y: Array | float) -> Array:
     """x [1, ...] of up to four axes, and a number or an array that broadcasts to it -> contiguous [1, ...]."""
     own, out = (0, *[None] * (AXES - x.ndim)), empty(*x.shape)
     operands = (None, y) if isinstance(y, float) else (backend().arrays.broadcast_to(y, x.shape)[own], 0.0)
-    launch_per_element(make_arithmetic_kernel(operator), out.size // x.shape[-1], x.shape[-1], x[own], *operands, out[own])
+    launch_per_element(
+        make_arithmetic_kernel(operator), out.size // x.shape[-1], x.shape[-1], x[own], *operands, out[own]
+    )
     return out

@@ -19,11 +19,12 @@ from cuda_kernels.dialect import (
     int32,
     specialised,
     thread_index,
+    uint32,
 )
 from cuda_kernels.ops.activations import sigmoid
-from cuda_kernels.primitives import shuffle_xor
+from cuda_kernels.primitives import bits_of_float, float_from_bits, highest_word, shuffle_xor
 from cuda_kernels.reductions import warp_max, warp_sum
-from cuda_kernels.runtime import ceil_div, empty, launch
+from cuda_kernels.runtime import backend, ceil_div, empty, launch
 from refimpl.ops.types import Array
 
 MAX_EXPERTS = 1024
@@ -38,9 +39,26 @@ def _better(best: Candidate, other: Candidate) -> Candidate:
     return other if wins else best
 
 
+@device_function
+def _winner_by_shuffles(best: Candidate) -> float:
+    for step in range(5):
+        best = _better(best, (shuffle_xor(best[0], 16 >> step), shuffle_xor(best[1], 16 >> step)))
+    return best[1]
+
+
+@device_function
+def _winner_by_words(best: Candidate) -> float:
+    """From sm_80 on, one instruction finds a warp's highest word. So the floats become words that sort as they do."""
+    bits = bits_of_float(best[0] + ZERO)  # -0 becomes 0
+    merit = uint32(bits ^ 0xFFFFFFFF if bits >> 31 else bits | 0x80000000)
+    earliness = uint32(bits_of_float(best[1]) ^ 0xFFFFFFFF) if highest_word(merit) == merit else uint32(0)
+    return float_from_bits(highest_word(earliness) ^ 0xFFFFFFFF)
+
+
 @specialised
-def make_route_kernel(scoring: str, experts: int) -> Kernel:
+def make_route_kernel(scoring: str, experts: int, by_words: bool) -> Kernel:
     softmax, each = scoring == "softmax", ceil_div(experts, WARP)
+    winner = _winner_by_words if by_words else _winner_by_shuffles
 
     @device_function
     def own_expert(index: int) -> int:
@@ -67,9 +85,7 @@ def make_route_kernel(scoring: str, experts: int) -> Kernel:
         best = -INFINITY, INFINITY
         for index in range(each):
             best = _better(best, (merits[index], float32(own_expert(index))))
-        for step in range(5):
-            best = _better(best, (shuffle_xor(best[0], 16 >> step), shuffle_xor(best[1], 16 >> step)))
-        return best[1]
+        return winner(best)
 
     @cuda.jit
     def route_kernel(logits: Array, bias: Array | None, scales: Array | None, chosen: Array, shares: Array) -> None:
@@ -117,5 +133,6 @@ def route(
         if vector is not None:
             expect(name, vector, (experts,))
     chosen, shares = empty(tokens, top_k, dtype=np.int32), empty(tokens, top_k)
-    launch(make_route_kernel(scoring, experts), (tokens,), WARP, logits, bias, expert_scales, chosen, shares)
+    kernel = make_route_kernel(scoring, experts, backend().capability >= (8, 0))
+    launch(kernel, (tokens,), WARP, logits, bias, expert_scales, chosen, shares)
     return chosen, shares

@@ -308,6 +308,7 @@ add("causal_conv", "batch", causal_conv, tokens=11, channels=9, conv_size=3)
 add("causal_conv", "real", causal_conv, FLOAT32, LARGE, tokens=64, channels=10240, conv_size=4)
 add("delta_rule", "odd", delta_rule, tokens=3, key_heads=2, heads=4, key_size=6, value_size=10)
 add("delta_rule", "staged", delta_rule, tokens=2, key_heads=1, heads=1, key_size=32, value_size=32)
+add("delta_rule", "one-token", delta_rule, tokens=1, key_heads=1, heads=2, key_size=32, value_size=32)
 add("delta_rule", "restaged", delta_rule, FLOAT32, SLOW, tokens=34, key_heads=1, heads=2, key_size=64, value_size=32)
 for tokens in [1, 77]:
     real = {"tokens": tokens, "key_heads": 16, "heads": 48, "key_size": 128, "value_size": 128}
@@ -546,11 +547,13 @@ add_quantised("mix_experts", "quantised", quantised_mlp, SLOW, 1, kinds=["q4_0",
 add_quantised("mix_experts", "quantised", quantised_mlp, SLOW, 35, kinds=["q4_1"], **small)
 fused = {"kinds": ["q4_0", "q4_0", "q8_0"], "width": 64, "inner": 32}
 add_quantised("gated_mlp", "fused", quantised_mlp, QUICK, 1, **fused)
-add_quantised("gated_mlp", "fused-odd", quantised_mlp, SLOW, 1, **fused | {"kinds": ["q4_0", "q4_0", "f32"], "inner": 7})
+add_quantised(
+    "gated_mlp", "fused-odd", quantised_mlp, SLOW, 1, **fused | {"kinds": ["q4_0", "q4_0", "f32"], "inner": 7}
+)
 add_quantised("gated_mlp", "fused", quantised_mlp, SLOW, 97, **fused)
 add_quantised("mix_experts", "fused", quantised_mlp, SLOW, 2, experts=[3], top_k=2, **fused)
-add_quantised("mix_experts", "long-queues", quantised_mlp, SLOW, 70, experts=[2], top_k=2, **fused | {"inner": 160})
-add_quantised("mix_experts", "unlike", quantised_mlp, SLOW, 32, kinds=["q4_0", "q8_0", "f32"], **small)
+add_quantised("mix_experts", "long-queues", quantised_mlp, SLOW, 70, experts=[1], top_k=1, **fused | {"width": 160})
+add_quantised("mix_experts", "unlike", quantised_mlp, CARD_ONLY, 32, kinds=["q4_0", "q8_0", "f32"], **small)
 for name, down, width, inner in [("qwen", "q6_k", 2048, 512), ("gemma", "q5_0", 2816, 704)]:
     real = {"kinds": ["q4_k", "q4_k", down], "width": width, "inner": inner}
     add_quantised("gated_mlp", f"{name}-real", quantised_mlp, CARD_ONLY, 1, **real)

@@ -1,5 +1,6 @@
 """Hypothesis strategies for every kernel's arguments: tiny for the simulator, and across tiles' edges for a GPU."""
 
+from dataclasses import replace
 from functools import partial
 
 import kernel_cases as make
@@ -181,10 +182,21 @@ def products(d):
 def quantised_product(d):
     kind = d.one_of(*WEIGHT_FORMATS)
     tokens, unrounded = (1, False) if d.rung else (d.count(1, 130), d.one_of(False, True))
-    tolerance = make.quantised_tolerance("linear", make.quantised, tokens, unrounded or d.rung in (1, 2, 3))
+    tolerance = make.quantised_tolerance("linear", make.quantised, tokens, unrounded or d.rung in (1, 2, 3), [kind])
     sizes = {"outputs": [d.count(9, 1100, least=8)], "inputs": WEIGHT_FORMATS[kind].block_weights * d.count(1, 33)}
     case = d.case(make.quantised, tolerance, kinds=[kind], tokens=tokens, unrounded=unrounded, **sizes)
     return Case(d.twin.removesuffix("-quantised"), case.make, tolerance, seed=case.seed)
+
+
+def quantised_mlp(d):
+    """The fused kernels for one token or a few, and the grouped product for a batch's experts."""
+    op, kinds = d.twin.removesuffix("-quantised"), d.one_of(["q4_0"], card=[["q4_k", "q4_k", "q6_k"], ["q5_0"]])
+    block = WEIGHT_FORMATS[kinds[0]].block_weights
+    sizes = {"width": block * d.one_of(1, 2, card=(1, 5)), "inner": block, "tokens": 1}
+    if op == "mix_experts":
+        sizes |= {"tokens": d.count(1, 130), "experts": [d.count(3, 17, least=3)], "top_k": d.one_of(1, 2, card=(3,))}
+    tolerance = make.quantised_tolerance(op, make.quantised_mlp, sizes["tokens"], False, kinds)
+    return replace(d.case(make.quantised_mlp, tolerance, kinds=kinds, **sizes), twin=op)
 
 
 def route(d):
@@ -232,6 +244,13 @@ def delta_rule(d):
     return d.case(maker, tokens=d.count(3, most), **sizes)
 
 
+def chunked_delta_rule(d):
+    key_heads, (key_size, value_size) = d.one_of(1, card=(1, 2)), d.one_of((16, 16), card=[(128, 128), (64, 48)])
+    sizes = {"key_heads": key_heads, "heads": key_heads * d.one_of(1, card=(1, 3)), "tokens": 257 + d.count(17, 300)}
+    habits = {"alike": d.one_of(0, 3), "forgetting": d.one_of(0, -6, 6)}
+    return d.case(make.wide_delta_rule, HALF, key_size=key_size, value_size=value_size, **sizes, **habits)
+
+
 def gate(d):
     shape, activation = (d.count(2, 130), d.count(40, 1100, least=4)), d.one_of("silu", "gelu", "sigmoid", "softplus")
     return d.case(
@@ -245,6 +264,8 @@ DRAWS = {
     **dict.fromkeys(RUNGS["qk_scores"], qk_scores),
     **dict.fromkeys(["linear-quantised", *make.rungs("linear", "quantised")], quantised_product),
     **dict.fromkeys(["linear", "linears", "gated_mlp"], products),
+    **dict.fromkeys(["gated_mlp-quantised", "mix_experts-quantised"], quantised_mlp),
+    "delta_rule/one_term": chunked_delta_rule,
     **dict.fromkeys(["get_rows", "key_means"], rows),
     **dict.fromkeys(["scan_totals", "scan_votes", "add_shares"], scan_sums),
     **dict.fromkeys(["scan_chunks", "chunk_masses"], scan_chunks),
@@ -263,7 +284,7 @@ def calls(twin, on_card):
 
 
 def holds(run, case, placement, spare):
-    """It equals NumPy. For attention and for scores, the bits do not depend on where a chunk lies either."""
+    """It equals NumPy. And no bit depends on where a chunk lies, or on which experts the other tokens chose."""
     result = check(run, case)
     if case.op in ("attend", "attend_more"):
         moved = partial(case.make, placement=placement, spare=spare)(np.random.default_rng(case.seed))
@@ -272,6 +293,10 @@ def holds(run, case, placement, spare):
         else:
             run(case.twin, *moved), run(case.twin, *(first := case.arguments()))
             assert_close(moved[0].mixed, first[0].mixed, SAME_BYTES, "the result under another placement")
+    elif case.op == "mix_experts" and len(result) > 1:
+        x, chosen, *others = case.arguments()
+        chosen[1:] = chosen[1]
+        assert_close(run(case.twin, x, chosen, *others)[:2], result[:2], SAME_BYTES, "the result beside other choices")
     elif case.op == "qk_scores":
         query, summaries = case.arguments()
         order = np.random.default_rng(placement).permutation(len(summaries))[: 1 + spare]

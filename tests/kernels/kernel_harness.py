@@ -116,7 +116,7 @@ def assert_close(actual, expected, tolerance, what="the result"):
 
 
 def fits_the_card(name, card=None):
-    """Rungs 10 and 11 are for sm_90 alone, and rung 9's tiles for heads of 512 take more shared memory than sm_75 has."""
+    """Rungs 10 and 11 need sm_90 itself, and rung 9's tiles for heads of 512 more shared memory than sm_75 has."""
     from cuda_kernels.runtime import backend
 
     card = card or backend()

@@ -251,6 +251,45 @@ def test_a_graph_keeps_its_memory_and_runs_no_python(gpu):
 
 
 @needs_gpu
+@pytest.mark.parametrize("warm", [False, True])
+def test_each_call_of_a_graph_in_pieces_does_all_its_work_in_order(gpu, warm, monkeypatch):
+    monkeypatch.setattr("cuda_kernels.graph.PIECE_LAUNCHES", 3)
+    x, seen = gpu.zeros((2, 8), np.float32), []
+
+    def work():
+        y = x
+        for step in range(12):
+            y = gpu.ops.soft_cap(y + 1, 1e6)
+            if step == 7:
+                gpu.unrecorded(lambda y=y: seen.append(float(y[0, 0])))
+        return y
+
+    work()
+    replay = gpu.replayable(work, warm)
+    for start in [10, 20]:
+        x.fill(start)
+        assert_close(gpu.download(replay()), np.full((2, 8), start + 12, np.float32), 1e-5)
+    assert np.allclose(seen, [8, *[18] * (1 if warm else 2), 28])
+
+
+@needs_gpu
+def test_a_steps_own_arithmetic_has_cupys_bits(gpu):
+    rng = np.random.default_rng(0)
+    x, other, vector, batch = (gpu.upload(normal(rng, *shape)) for shape in [(1, 600), (1, 600), (600,), (3, 600)])
+
+    def work():
+        y, wide = gpu.ops.soft_cap(x, 9.0), gpu.ops.soft_cap(batch, 9.0)
+        turned = y.reshape(1, 2, 3, -1).swapaxes(1, 2)
+        ours = other + y, y + vector, y * 0.1, 0.3 * y, y * vector[:1], turned.copy().reshape(1, -1)
+        return *ours, y + batch, wide + wide, y * 2, y[0].copy(), y + vector.astype(np.float64)
+
+    replayed = gpu.replayable(work)()
+    assert {type(each).__name__ for each in replayed[:6]} == {"StepArray"}
+    for actual, expected in zip(replayed, work(), strict=True):
+        assert_close(gpu.download(actual), gpu.download(expected), 0)
+
+
+@needs_gpu
 def test_a_failed_recording_can_be_tried_again(gpu):
     x, outcomes = gpu.zeros((4,), np.float32), iter([None, KeyboardInterrupt(), None, None])
 

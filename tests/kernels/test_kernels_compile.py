@@ -189,7 +189,9 @@ def test_other_cases_compile(name):
     [
         ("attend-f16-6-2-64-decode", AMPERE, "tensor_cores_kernel"),
         ("attend-f16-5-1-64-prefill", HOPPER, "tensor_cores_kernel"),
-        ("attend-q8_0-24-4-256-real-wide", HOPPER, "shared_tiles_kernel"),
+        ("attend-q8_0-24-4-256-real-wide", HOPPER, "ping_pong_kernel"),
+        ("attend-f16-64-8-128-real-wide-window", HOPPER, "ping_pong_kernel"),
+        ("attend-q4_0-48-8-128-real-prefill", HOPPER, "shared_tiles_kernel"),
         ("attend-f16-6-2-64-decode", TURING, "tensor_cores_kernel"),
         ("attend-f16-2-1-64-unaligned", HOPPER, "split_keys_kernel"),
     ],
@@ -200,7 +202,7 @@ def test_which_kernel_attends(name, card, kernel):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["attend-q8_0-24-4-256-real-wide", "attend-f16-64-8-128-real-wide-window"])
-def test_rung_10_has_no_call_that_would_make_its_products_wait_for_each_other(name):
+def test_warpgroups_have_no_call_that_would_make_their_products_wait_for_each_other(name):
     ptx = compile_once(launches_of(name, HOPPER)[0].variant)
     assert "wgmma" in ptx and not re.search(r"\b(call|div|rem|sqrt|rcp\.rn)\b", ptx)
 
@@ -208,6 +210,29 @@ def test_rung_10_has_no_call_that_would_make_its_products_wait_for_each_other(na
 @pytest.mark.parametrize(("tokens", "kernel"), [(23, "few_tokens_kernel"), (300, "split_kernel")])
 def test_a_round_of_guesses_has_products_of_its_own(tokens, kernel):
     assert launches_of(f"linears-real-{tokens}", AMPERE)[0].kernel.py_func.__name__ == kernel
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("linears-quantised-real-1", "persistent matvec"),
+        ("gated_mlp-qwen-real-1", "persistent_gated persistent"),
+        ("mix_experts-qwen-real-1", "experts_up experts_down"),
+        ("mix_experts-qwen-real-90", "queue tiles halves quantised_grouped halves quantised_grouped expert_sum"),
+        ("delta_rule-real-1", "one_token_delta_rule"),
+        ("delta_rule/one_term-chunked", "prepare_runs chunked_delta_rule"),
+    ],
+)
+def test_an_op_takes_no_more_launches_than_these(name, kernels):
+    launched = [launch.kernel.py_func.__name__.removesuffix("_kernel") for launch in launches_of(name, HOPPER)]
+    assert launched == kernels.split()
+
+
+def test_a_steps_arithmetic_compiles():
+    from cuda_kernels.ops.arithmetic import apply
+
+    x = np.ones((1, 2, 3, 8), np.float32)
+    assert_compiles_well(launches(TURING, apply, "add", x, x) + launches(HOPPER, apply, "multiply", x, 1.0))
 
 
 def test_a_trees_past_goes_to_the_tensor_cores():

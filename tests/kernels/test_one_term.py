@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+from kernel_cases import wide_delta_rule
 from kernel_harness import assert_close, in_simulator, on_gpu
 from kernel_inputs import normal
 from ml_dtypes import bfloat16
@@ -35,9 +36,10 @@ def rounded_product(x, weight):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [bfloat16, np.float16])
-def test_a_wide_batch_is_rounded_to_the_weights_type(run, dtype):
+@pytest.mark.parametrize("inputs", [7, 8])
+def test_a_wide_batch_is_rounded_to_the_weights_type(run, dtype, inputs):
     rng = np.random.default_rng(0)
-    x, weight = normal(rng, WIDE, 7), normal(rng, 3, 7).astype(dtype)
+    x, weight = normal(rng, WIDE, inputs), normal(rng, 3, inputs).astype(dtype)
     assert_close(run("linear/one_term", x, weight), rounded_product(x, weight), 1e-6)
     with pytest.raises(AssertionError):
         assert_close(x @ weight.astype(np.float32).T, rounded_product(x, weight), 1e-5)
@@ -65,6 +67,12 @@ def test_other_products_have_the_precise_bits(run, tokens, dtypes):
 def test_so_do_those_with_quantised_weights(run):
     arguments = normal(np.random.default_rng(0), WIDE, 32), random_matrix("q8_0", (2, 32), 1.0, 0)
     assert_close(run("linear/one_term", *arguments), run("linear", *arguments), 0)
+
+
+def test_so_does_a_narrow_batchs_delta_rule(run):
+    sizes = {"tokens": WIDE - 1, "key_heads": 1, "heads": 1, "key_size": 16, "value_size": 16}
+    arguments = wide_delta_rule(np.random.default_rng(0), **sizes)
+    assert_close(run("delta_rule/one_term", *arguments), run("delta_rule", *arguments), 0)
 
 
 def test_a_weight_of_the_wrong_shape_is_refused(run):

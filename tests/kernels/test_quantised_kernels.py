@@ -40,6 +40,14 @@ def a_tall_matrix_is_multiplied_in_slabs(run):
         assert_close(run("linear", x, weight), ops.linear(x, weight), FLOAT32)
 
 
+def rows_too_long_for_shared_memory_are_multiplied_too(run):
+    from cuda_kernels.runtime import backend
+
+    arguments = quantised_mlp(np.random.default_rng(0), ["q4_0"], 1, 32, 32)
+    with patch.object(backend(), "shared_bytes", 100):
+        assert_close(run("gated_mlp", *arguments), ops.gated_mlp(*arguments), 2 * INTEGERS)
+
+
 def activations_of_any_size_keep_their_precision(run):
     """Gemma's outgrow float16."""
     rng = np.random.default_rng(0)
@@ -112,6 +120,7 @@ QUICK = [
 ]
 SLOW = [
     a_tall_matrix_is_multiplied_in_slabs,
+    rows_too_long_for_shared_memory_are_multiplied_too,
     activations_of_any_size_keep_their_precision,
     a_nan_is_not_rounded_away,
     a_bad_expert_gives_nan,

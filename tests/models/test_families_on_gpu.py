@@ -126,3 +126,15 @@ def test_the_fingerprint_is_the_same_on_both_devices(folder):
 
 def test_random_weights_run(folder):
     assert 0.1 < logits_of(load_model(folder, "cuda", random_weights=True), "f16").std() < 10
+
+
+def test_replaying_wide_batches_of_a_quantised_mixture_changes_no_bit(tmp_path, monkeypatch):
+    folder, ids = write_with_real_heads("Qwen3.6-35B-A3B", tmp_path), (3 * IDS)[: 6 * 320]
+    model = load_model(folder, "cuda", random_weights="q4_k_m", precise=False)
+
+    def logits():
+        return Context(model, 640, "lru", "q4_0", batch=5, max_ctx=len(ids)).feed(ids, all_logits=True)
+
+    replayed = logits()
+    monkeypatch.setattr("refimpl.passes.LONG_PROMPT", 99)
+    assert np.array_equal(replayed, logits())

@@ -83,7 +83,10 @@ def make_mover(
     def own_row_and_lane() -> tuple[int, int]:
         """Eight threads store at once. Runs that lie 128 bytes apart share banks, so they take several rows."""
         eight, within = divmod(thread_index() % threads, ROW_LANES)
-        return eight // interleaved * interleaved + within // neighbours, eight % interleaved * neighbours + within % neighbours
+        return (
+            eight // interleaved * interleaved + within // neighbours,
+            eight % interleaved * neighbours + within % neighbours,
+        )
 
     @device_function
     def fetch(rows: Stored, tile: Tile, held: Array) -> None:
@@ -118,7 +121,12 @@ class BlockSteps(NamedTuple):
 
 
 def block_steps(code: ProductCode, shape: Shape) -> BlockSteps:
-    (_, size, chunk, group, tile_keys, _), stacks, offset_of, hide = shape, stacks_for(shape.size), code.offset_of, code.hide
+    (_, size, chunk, group, tile_keys, _), stacks, offset_of, hide = (
+        shape,
+        stacks_for(shape.size),
+        code.offset_of,
+        code.hide,
+    )
     slices, dims, block_queries = slices_for(size), size // slices_for(size), shape.queries
     warp_queries, tiles_per_chunk, own_pairs = stacks * STACK, ceil_div(chunk, tile_keys), size // 2 // WARP
 

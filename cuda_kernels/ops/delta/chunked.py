@@ -161,14 +161,22 @@ def make_prepare_kernel(key_size: int) -> Kernel:
             gain = unit_gain(quad_sum(squares))
             for step in range(steps):
                 for pair in range(2):
-                    even, odd = float_from_bits(bits[half, step, 2 * pair]), float_from_bits(bits[half, step, 2 * pair + 1])
+                    even, odd = (
+                        float_from_bits(bits[half, step, 2 * pair]),
+                        float_from_bits(bits[half, step, 2 * pair + 1]),
+                    )
                     words[step, 2 * half + pair] = pack_halves(gain * even, gain * odd)
 
     @device_function
     def store_vectors(keys: Array, queries: Array, target: Address) -> None:
         for step in range(steps):
             k, q = keys[step], queries[step]
-            turned = transpose_fragment(k[0]), transpose_fragment(k[2]), transpose_fragment(k[1]), transpose_fragment(k[3])
+            turned = (
+                transpose_fragment(k[0]),
+                transpose_fragment(k[2]),
+                transpose_fragment(k[1]),
+                transpose_fragment(k[3]),
+            )
             store_words(target + (KEYS * steps + step) * FRAGMENT_BYTES, k[0], k[1], k[2], k[3])
             store_words(target + (QUERIES * steps + step) * FRAGMENT_BYTES, q[0], q[1], q[2], q[3])
             store_words(target + (KEYS_TRANSPOSED * steps + step) * FRAGMENT_BYTES, *turned)
@@ -206,7 +214,10 @@ def make_prepare_kernel(key_size: int) -> Kernel:
         log_g = _sums_so_far(FORGOTTEN if log_decay < FORGOTTEN else log_decay)
         for index in range(4):
             own = shuffle(log_g, own_token(index))
-            bits[0, index], bits[1, index] = bits_of_float(fast_exp(own)), bits_of_float(fast_exp(shuffle(log_g, RUN - 1) - own))
+            bits[0, index], bits[1, index] = (
+                bits_of_float(fast_exp(own)),
+                bits_of_float(fast_exp(shuffle(log_g, RUN - 1) - own)),
+            )
         store_words(target + FROM_START * FRAGMENT_BYTES, bits[0, 0], bits[0, 1], bits[0, 2], bits[0, 3])
         store_words(target + TO_END * FRAGMENT_BYTES, bits[1, 0], bits[1, 1], bits[1, 2], bits[1, 3])
 
@@ -233,7 +244,7 @@ def make_prepare_kernel(key_size: int) -> Kernel:
 def make_kernel(key_size: int, warps: int) -> Kernel:
     """A warp holds 16 columns of M, transposed, as C fragments. So it can feed them to the next product as they lie.
 
-    Each operand of the next run is asked for as soon as this run's has been used, and arrives during the other products.
+    The next run's operands are asked for as soon as this run's have been used, and arrive during the other products.
     """
     steps, query_gain = key_size // 16, float32(1 / math.sqrt(key_size))
 
@@ -272,7 +283,11 @@ def make_kernel(key_size: int, warps: int) -> Kernel:
     def chunked_delta_rule_kernel(inputs: Inputs, prepared: Prepared, new_state: Array, out: Array) -> None:
         memory, vectors = cuda.local.array((steps, 2, 4), float32), cuda.local.array((3, steps, 4), uint32)
         gates, values = cuda.local.array((4, 4), uint32), cuda.local.array((4, 2), uint32)
-        errors, read, corrections = (cuda.local.array((2, 4), float32), cuda.local.array((2, 4), float32), cuda.local.array((2, 4), float32))
+        errors, read, corrections = (
+            cuda.local.array((2, 4), float32),
+            cuda.local.array((2, 4), float32),
+            cuda.local.array((2, 4), float32),
+        )
         (part, head, _), runs = block_index(), len(prepared.gates)
         column, key_head = (part * warps * WARP + thread_index()) // 4 * 2, key_head_of(inputs, head)
         for step in range(steps):
@@ -301,7 +316,9 @@ def make_kernel(key_size: int, warps: int) -> Kernel:
             scale(read, gates[FROM_START])
             for half in range(2):
                 for index in range(4):
-                    errors[half, index] = float_from_bits(values[2 * half + index % 2, index // 2]) - errors[half, index]
+                    errors[half, index] = (
+                        float_from_bits(values[2 * half + index % 2, index // 2]) - errors[half, index]
+                    )
             _clear(corrections)
             _add_product(_as_a(errors), gates[SOLVER], corrections)
             _add_product(_as_a(corrections), gates[OVERLAP], read)

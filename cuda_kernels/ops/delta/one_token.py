@@ -43,7 +43,11 @@ def make_kernel(key_size: int, value_size: int, starts_early: bool) -> Kernel:
     @cuda.jit
     def one_token_delta_rule_kernel(inputs: Inputs, new_state: Array, out: Array) -> None:
         memory, sums = cuda.local.array((rows, 4), uint32), cuda.local.array(SUMS, float32)
-        key, query, values = cuda.local.array(rows, float32), cuda.local.array(rows, float32), cuda.local.array(4, float32)
+        key, query, values = (
+            cuda.local.array(rows, float32),
+            cuda.local.array(rows, float32),
+            cuda.local.array(4, float32),
+        )
         (part, head, _), (warp, lane) = block_index(), divmod(thread_index(), WARP)
         first_row, column = lane // 2, part * COLUMNS + 8 * warp + 4 * (lane % 2)
         key_head, own = key_head_of(inputs, head), (head * key_size + first_row) * row_bytes + 4 * column

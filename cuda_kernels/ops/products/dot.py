@@ -128,7 +128,11 @@ def _wide_parts(plan: DotPlan) -> DeviceFunction:
 
     @device_function
     def pair_of(words: Array, pair: int) -> tuple[float, float]:
-        return unpack(words[pair]) if loads == 1 else (float_from_bits(words[2 * pair]), float_from_bits(words[2 * pair + 1]))
+        return (
+            unpack(words[pair])
+            if loads == 1
+            else (float_from_bits(words[2 * pair]), float_from_bits(words[2 * pair + 1]))
+        )
 
     @device_function
     def add_piece(total: float, x_words: Array, weight_words: Array) -> float:

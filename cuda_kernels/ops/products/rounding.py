@@ -1,4 +1,4 @@
-"""A wide batch's activations as just their first term (see `terms.py`): eight at a time, by 16-byte loads and stores."""
+"""A wide batch's activations as just their first term (see `terms.py`), eight at a time for wide loads and stores."""
 
 import numpy as np
 
@@ -37,7 +37,10 @@ def make_round_kernel(dtype: str, activation: Activation | None) -> Kernel:
 
 def rounded(x: Array, dtype: np.dtype) -> Array:
     """[T, in] -> 16-bit [T, in]."""
-    return split(x, dtype)[0] if x.size % EACH else _run(*[wide_loadable(x)] * 2, None, dtype)
+    if x.size % EACH:
+        return split(x, dtype)[0]
+    x = wide_loadable(x)
+    return _run(x, x, None, dtype)
 
 
 def gated_rounded(x: Array, gates: Array, activation: Activation, dtype: np.dtype) -> Array:

@@ -10,6 +10,7 @@ from cuda_kernels.checks import expect
 from cuda_kernels.ops.activations import gate
 from cuda_kernels.ops.products.rounding import gated_rounded, rounded
 from cuda_kernels.ops.quantised import (
+    bands,
     rung1_thread_per_row,
     rung2_warp_per_row,
     rung3_several_rows,
@@ -18,7 +19,7 @@ from cuda_kernels.ops.quantised import (
     rung6_persistent_blocks,
     tensor_cores,
 )
-from cuda_kernels.ops.quantised.activations import as_fragments, as_integers
+from cuda_kernels.ops.quantised.activations import as_fragments
 from cuda_kernels.ops.quantised.dequantise import by_slabs
 from cuda_kernels.ops.quantised.packing import PackedMatrix, expect_packed
 from cuda_kernels.runtime import BFLOAT16, backend
@@ -70,9 +71,6 @@ def down_product(up: Array, gates: Array, activation: Activation, weight: Packed
 def _of_one_token(x: Array, weights: Sequence[PackedMatrix]) -> list[Array]:
     if any(weight.unrounded for weight in weights):
         return [rung3_several_rows.run(x, weight) for weight in weights]
-    rung, given = (rung6_persistent_blocks, x) if rung6_persistent_blocks.serves(len(x)) else (rung5_head_start, as_integers(x))
-    product_of: dict[PackedMatrix, Array] = {}
-    for format in dict.fromkeys(weight.format for weight in weights):
-        alike = [weight for weight in weights if weight.format == format]
-        product_of.update(zip(alike, rung.run_together(given, alike), strict=True))
-    return [product_of[weight] for weight in weights]
+    if not bands.serves(len(x)):
+        return [rung5_head_start.run(x, weight) for weight in weights]
+    return rung6_persistent_blocks.run_together(x, weights)

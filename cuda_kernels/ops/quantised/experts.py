@@ -1,4 +1,4 @@
-"""One projection of the chosen experts, on unrounded weights. Each choice of an expert by a token is a *pick*."""
+"""One projection of the chosen experts, with nothing rounded. Each choice of an expert by a token is a *pick*."""
 
 from cuda_kernels.dialect import ZERO, Kernel, block_index, cuda, float32, specialised, thread_index, uint32
 from cuda_kernels.ops.quantised import rung3_several_rows

@@ -1,4 +1,4 @@
-"""A gated MLP in two launches of rung 6, and a few tokens' chosen experts in two as well.
+"""A gated MLP in two launches like rung 6's, and a few tokens' chosen experts in two as well.
 
 The first launch has a band of the gate's rows and the same band of the up-projection's, and so can apply the gate.
 For experts it also applies each one's share. Their weighted sum is then a single product: of all the chosen experts'
@@ -10,7 +10,6 @@ from typing import NamedTuple
 from cuda_kernels.dialect import (
     FLOATS,
     NAN,
-    WARP,
     DeviceFunction,
     Kernel,
     block_index,
@@ -20,16 +19,10 @@ from cuda_kernels.dialect import (
     thread_index,
 )
 from cuda_kernels.ops.activations import ACTIVATIONS
+from cuda_kernels.ops.quantised.bands import REGISTERS, Plan, make_band_functions, make_multiply, plan_bands, serves
 from cuda_kernels.ops.quantised.formats import PIECE
 from cuda_kernels.ops.quantised.packing import PackedMatrix
-from cuda_kernels.ops.quantised.rung6_persistent_blocks import (
-    Plan,
-    make_band_functions,
-    make_multiply,
-    plan_for,
-    serves,
-    tuning,
-)
+from cuda_kernels.ops.quantised.pieces import do_nothing
 from cuda_kernels.primitives import await_earlier_kernels, let_next_kernel_start
 from cuda_kernels.runtime import ceil_div, empty, launch, wide_loadable
 from refimpl.ops.types import Activation, Array
@@ -48,9 +41,9 @@ def _are_rounded(*weights: Array) -> bool:
 
 
 def _make_gated(plan: Plan, activation: Activation) -> tuple[DeviceFunction, DeviceFunction]:
-    """As `make_multiply`, for a pair of bands. A patch's upper rows are the gate's, and its lower the up-projection's."""
+    """As `make_multiply`, for the gate's band and the up-projection's. Each gives a patch half of its rows."""
     half, activate = plan.tall // 2, ACTIVATIONS[activation]
-    load_half, prefetch_half = make_band_functions(plan.format, plan.pieces, half, plan.hint)
+    load_half, prefetch_half = make_band_functions(plan.format, plan.pieces, half)
 
     @device_function
     def load(bands: tuple, first: int, piece: int, words: Array) -> None:
@@ -77,24 +70,24 @@ def make_gated_kernel(plan: Plan, activation: Activation) -> Kernel:
     multiply, gated = _make_gated(plan, activation)
 
     @cuda.jit
-    def persistent_gated_kernel(x: Array, gate_proj: tuple, up_proj: tuple, rows: int, out: Array, tune: tuple) -> None:
+    def persistent_gated_kernel(x: Array, gate_proj: tuple, up_proj: tuple, rows: int, out: Array) -> None:
         memory, first = cuda.shared.array(0, FLOATS), block_index()[0] * rows
         own_rows = min(rows, len(out) - first)
-        multiply(x, ((gate_proj, first), (up_proj, first)), 2 * own_rows, up_proj, memory, tune)
+        multiply(x, ((gate_proj, first), (up_proj, first)), 2 * own_rows, up_proj, memory)
         if thread_index() < own_rows:
             out[first + thread_index()] = gated(memory, thread_index())
 
-    persistent_gated_kernel.most_registers = plan.registers
+    persistent_gated_kernel.most_registers = REGISTERS
     return persistent_gated_kernel
 
 
 def gated_product(x: Array, gate_proj: PackedMatrix, up_proj: PackedMatrix, activation: Activation) -> Array:
     """The first half of a gated MLP. x [1, E], and weights [F, E] -> [1, F]."""
-    (plan, rows), out = plan_for(up_proj.format, x.shape[1], 2 * len(up_proj)), empty(len(up_proj))
+    (plan, rows), out = plan_bands(up_proj.format, x.shape[1], 2 * len(up_proj)), empty(len(up_proj))
     rows //= 2
-    arguments = wide_loadable(x)[0], gate_proj.planes, up_proj.planes, rows, out, tuning(plan)
+    arguments = wide_loadable(x)[0], gate_proj.planes, up_proj.planes, rows, out
     kernel, grid = make_gated_kernel(plan, activation), (ceil_div(len(out), rows),)
-    launch(kernel, grid, plan.warps * WARP, *arguments, shared_bytes=plan.shared_bytes(2 * rows))
+    launch(kernel, grid, plan.threads, *arguments, shared_bytes=plan.shared_bytes(2 * rows))
     return out[None]
 
 
@@ -123,7 +116,7 @@ def make_experts_up_kernel(plan: Plan, activation: Activation, inner_width: int)
 
     @cuda.jit
     def experts_up_kernel(
-        x: Array, choices: Choices, gate_proj: tuple, up_proj: tuple, rows: int, inner: Array, tune: tuple
+        x: Array, choices: Choices, gate_proj: tuple, up_proj: tuple, rows: int, inner: Array
     ) -> None:
         memory, (part, rank, token) = cuda.shared.array(0, FLOATS), block_index()
         if early:
@@ -131,18 +124,18 @@ def make_experts_up_kernel(plan: Plan, activation: Activation, inner_width: int)
         expert, own_rows = _expert_of(choices, token, rank), min(rows, inner_width - part * rows)
         share = choices.shares[token, rank] if expert == choices.chosen[token, rank] else NAN
         first = expert * inner_width + part * rows
-        multiply(x[token], ((gate_proj, first), (up_proj, first)), 2 * own_rows, up_proj, memory, tune)
+        multiply(x[token], ((gate_proj, first), (up_proj, first)), 2 * own_rows, up_proj, memory)
         if thread_index() < own_rows:
             inner[token, rank * inner_width + part * rows + thread_index()] = share * gated(memory, thread_index())
 
-    experts_up_kernel.most_registers = plan.registers
+    experts_up_kernel.most_registers = REGISTERS
     return experts_up_kernel
 
 
 @specialised
 def make_experts_down_kernel(plan: Plan, inner_width: int, width: int) -> Kernel:
     own_pieces, early = inner_width // PIECE, plan.starts_early
-    load_own, _ = make_band_functions(plan.format, own_pieces, plan.tall, plan.hint)
+    load_own, _ = make_band_functions(plan.format, own_pieces, plan.tall)
 
     @device_function
     def locate(band: tuple, piece: int) -> tuple[tuple, int]:
@@ -155,23 +148,19 @@ def make_experts_down_kernel(plan: Plan, inner_width: int, width: int) -> Kernel
         own_band, own_piece = locate(band, piece)
         load_own(own_band, first, own_piece, words)
 
-    @device_function
-    def prefetch(band: tuple, first: int, stop: int) -> None:
-        pass
-
-    multiply, product = make_multiply(plan, load, prefetch)
+    multiply, product = make_multiply(plan, load, do_nothing)
 
     @cuda.jit
-    def experts_down_kernel(inner: Array, choices: Choices, down_proj: tuple, rows: int, out: Array, tune: tuple) -> None:
+    def experts_down_kernel(inner: Array, choices: Choices, down_proj: tuple, rows: int, out: Array) -> None:
         memory, (part, token, _) = cuda.shared.array(0, FLOATS), block_index()
         if early:
             _await_choices()
         own_rows = min(rows, width - part * rows)
-        multiply(inner[token], (down_proj, choices, part * rows), own_rows, down_proj, memory, tune)
+        multiply(inner[token], (down_proj, choices, part * rows), own_rows, down_proj, memory)
         if thread_index() < own_rows:
             out[token, part * rows + thread_index()] = product(memory, thread_index())
 
-    experts_down_kernel.most_registers = plan.registers
+    experts_down_kernel.most_registers = REGISTERS
     return experts_down_kernel
 
 
@@ -188,15 +177,16 @@ def mix_few(
     (tokens, top_k), (experts, inner_width, width) = chosen.shape, up_proj.shape
     choices, inner, out = Choices(chosen, shares, experts), empty(tokens, top_k * inner_width), empty(tokens, width)
 
-    plan, rows = plan_for(up_proj.format, width, *[2 * inner_width] * chosen.size)
+    plan, rows = plan_bands(up_proj.format, width, *[2 * inner_width] * chosen.size)
     rows //= 2
     kernel = make_experts_up_kernel(plan, activation, inner_width)
-    arguments = wide_loadable(x), choices, gate_proj.planes, up_proj.planes, rows, inner, tuning(plan)
+    arguments = wide_loadable(x), choices, gate_proj.planes, up_proj.planes, rows, inner
     grid = ceil_div(inner_width, rows), top_k, tokens
-    launch(kernel, grid, plan.warps * WARP, *arguments, shared_bytes=plan.shared_bytes(2 * rows))
+    launch(kernel, grid, plan.threads, *arguments, shared_bytes=plan.shared_bytes(2 * rows))
 
-    plan, rows = plan_for(down_proj.format, top_k * inner_width, *[width] * tokens)
-    kernel = make_experts_down_kernel(plan, inner_width, width)
-    arguments = inner, choices, down_proj.planes, rows, out, tuning(plan)
-    launch(kernel, (ceil_div(width, rows), tokens), plan.warps * WARP, *arguments, shared_bytes=plan.shared_bytes(rows))
+    plan, rows = plan_bands(down_proj.format, top_k * inner_width, *[width] * tokens)
+    kernel, grid = make_experts_down_kernel(plan, inner_width, width), (ceil_div(width, rows), tokens)
+    launch(
+        kernel, grid, plan.threads, inner, choices, down_proj.planes, rows, out, shared_bytes=plan.shared_bytes(rows)
+    )
     return out

@@ -32,9 +32,12 @@ def make_load(format: str, pieces: int, number: int = 0, filled: int = 0, hint: 
     It loads plane `number`, and leaves the later planes to the next such function.
     """
     if number == len(GPU_FORMATS[format].planes):
-        return _do_nothing
+        return do_nothing
     size, sharers = _share(format, GPU_FORMATS[format].planes[number])
-    load_own, load_others = load_bytes(size, hint), make_load(format, pieces, number + 1, filled + max(1, size // 4), hint)
+    load_own, load_others = (
+        load_bytes(size, hint),
+        make_load(format, pieces, number + 1, filled + max(1, size // 4), hint),
+    )
     row_bytes, shift = size * pieces // sharers, sharers.bit_length() - 1
 
     @device_function
@@ -46,7 +49,7 @@ def make_load(format: str, pieces: int, number: int = 0, filled: int = 0, hint: 
 
 
 @device_function
-def _do_nothing(*arguments: object) -> None:
+def do_nothing(*arguments: object) -> None:
     pass
 
 
@@ -54,7 +57,7 @@ def _do_nothing(*arguments: object) -> None:
 def make_prefetch(format: str, pieces: int, number: int = 0) -> DeviceFunction:
     """(planes, first, stop): one thread starts these whole rows on their way to the L2 cache. It needs sm_90."""
     if number == len(GPU_FORMATS[format].planes):
-        return _do_nothing
+        return do_nothing
     size, sharers = _share(format, GPU_FORMATS[format].planes[number])
     row_bytes, prefetch_others = size * pieces // sharers, make_prefetch(format, pieces, number + 1)
 

@@ -1,4 +1,4 @@
-"""Rung 5: keep the memory busy between products. The engine runs this one.
+"""Rung 5: keep the memory busy between products. The engine runs it on rows too long for rung 6.
 
 A product now takes so little time that starting and ending it matter. So matrices that share an input share a launch.
 And on sm_90, where a kernel of a graph may start before the last one has ended, it asks for its weights first and

@@ -5,7 +5,7 @@ import argparse
 from refimpl.app.cli.arguments import add_commands
 from refimpl.app.planning.memory_plan import MemoryPlan
 from refimpl.bench.engine import context, decode, drafts, exact, experts, llamacpp, parity, restore, speculation
-from refimpl.bench.kernels import attention, ladders, products
+from refimpl.bench.kernels import attention, grouped, ladders, products
 from refimpl.bench.workbench import formats, recall, record, replay, rescoring, tradeoff
 
 BENCHMARKS = {
@@ -15,6 +15,7 @@ BENCHMARKS = {
     "drafts": drafts,
     "exact": exact,
     "experts": experts,
+    "grouped": grouped,
     "kernels": ladders,
     "llamacpp": llamacpp,
     "parity": parity,

@@ -24,7 +24,7 @@ from refimpl.support.display import note, table
 # Qwen3.6-27B's sizes.
 HEADS, LAYERS, CHUNK = Heads(24, 4, 256, scale=1 / 16), 16, 64
 KEYS, QUERIES, STORED, CHUNKS = 4096, 512, 1024, 1024
-HOPPER_RUNG = "rung10_warpgroups"  # no other card has its instruction
+HOPPER_RUNGS = ["rung10_warpgroups", "rung11_ping_pong"]  # no other card has their instruction
 SLOW = 1000  # microseconds; beyond this the cache makes no difference, and one call is timed in place of many
 
 
@@ -73,7 +73,7 @@ def _climb(device: Device, task: Task, rate: float) -> dict[str, Any]:
 
     rungs = []
     for name, rung in list(LADDERS[task.op].items())[task.lowest_rung - 1 :]:
-        if name == HOPPER_RUNG and backend().capability != (9, 0):
+        if name in HOPPER_RUNGS and backend().capability != (9, 0):
             continue
         note(f"{task.title}: {name}")
         rung = partial(rung, **task.options)
