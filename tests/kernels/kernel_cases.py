@@ -546,13 +546,13 @@ small = {"width": 32, "inner": 32, "experts": [2], "top_k": 1}
 add_quantised("mix_experts", "quantised", quantised_mlp, SLOW, 1, kinds=["q4_0", "f32", "q8_0"], **small | {"top_k": 2})
 add_quantised("mix_experts", "quantised", quantised_mlp, SLOW, 35, kinds=["q4_1"], **small)
 fused = {"kinds": ["q4_0", "q4_0", "q8_0"], "width": 64, "inner": 32}
-add_quantised("gated_mlp", "fused", quantised_mlp, QUICK, 1, **fused)
+add_quantised("gated_mlp", "fused", quantised_mlp, SLOW, 1, **fused)
 add_quantised(
     "gated_mlp", "fused-odd", quantised_mlp, SLOW, 1, **fused | {"kinds": ["q4_0", "q4_0", "f32"], "inner": 7}
 )
 add_quantised("gated_mlp", "fused", quantised_mlp, SLOW, 97, **fused)
 add_quantised("mix_experts", "fused", quantised_mlp, SLOW, 2, experts=[3], top_k=2, **fused)
-add_quantised("mix_experts", "long-queues", quantised_mlp, SLOW, 70, experts=[1], top_k=1, **fused | {"width": 160})
+add_quantised("mix_experts", "long-queues", quantised_mlp, LARGE, 70, experts=[1], top_k=1, **fused | {"width": 160})
 add_quantised("mix_experts", "unlike", quantised_mlp, CARD_ONLY, 32, kinds=["q4_0", "q8_0", "f32"], **small)
 for name, down, width, inner in [("qwen", "q6_k", 2048, 512), ("gemma", "q5_0", 2816, 704)]:
     real = {"kinds": ["q4_k", "q4_k", down], "width": width, "inner": inner}

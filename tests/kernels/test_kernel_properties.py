@@ -12,7 +12,10 @@ from searching import is_seeded, own_draws
 from refimpl import ops
 
 # The simulator runs a Python thread for each of a kernel's, so the wider a kernel is, the fewer draws it gets.
-DRAW_COUNTS = {"set_rows|qk_scores/rung1|attend/rung[123]_": 15, "attend/rung([5-9]|1[01])|attend$|attend_more": 2}
+DRAW_COUNTS = {
+    "set_rows|qk_scores/rung1|attend/rung[123]_": 15,
+    "attend/rung([5-9]|1[01])|attend$|attend_more|.*one_term|.*(mlp|experts)-": 2,
+}
 SIMULATED = {twin: next((n for name, n in DRAW_COUNTS.items() if re.match(name, twin)), 4) for twin in DRAWS}
 # These take 3 to 5 s a draw.
 SLOWEST = [twin for twin in DRAWS if re.match(r"attend/rung([6-9]|1[01])|.*one_term|.*(mlp|experts)-", twin)]

@@ -166,7 +166,10 @@ show_rung("attention", 7)
 # the tile from shared memory by themselves, while the warps unpack the next one. In place of padding, the pieces of
 # each row are shuffled, which is called *swizzling*.
 #
-# These three are too long to print, but they run here like the others. Queries and weights are rounded to float16 on
+# **Rung 11** keeps the tensor cores busy during the softmax. A thread block has two such groups of four warps, and they
+# run half a tile apart: one multiplies while the other takes its exponentials. FlashAttention-3 calls this *ping-pong*.
+#
+# These four are too long to print, but they run here like the others. Queries and weights are rounded to float16 on
 # their way into `mma`, which shows in the error:
 
 # %%
@@ -217,9 +220,11 @@ print(check_scores_kernel(scores_kernel))
 # - [`fragments.py`](../../cuda_kernels/ops/attention/fragments.py),
 #   [`tiles.py`](../../cuda_kernels/ops/attention/tiles.py) and
 #   [`rung8_tensor_cores.py`](../../cuda_kernels/ops/attention/rung8_tensor_cores.py), in that order: decoding.
-# - [`shared_products.py`](../../cuda_kernels/ops/attention/shared_products.py) and
+# - [`shared_products.py`](../../cuda_kernels/ops/attention/shared_products.py),
+#   [`block_steps.py`](../../cuda_kernels/ops/attention/block_steps.py) and
 #   [`rung9_shared_tiles.py`](../../cuda_kernels/ops/attention/rung9_shared_tiles.py): prefill.
 # - [`warpgroups.py`](../../cuda_kernels/warpgroups.py) and
 #   [`rung10_warpgroups.py`](../../cuda_kernels/ops/attention/rung10_warpgroups.py): the same with `wgmma`.
+#   [`rung11_ping_pong.py`](../../cuda_kernels/ops/attention/rung11_ping_pong.py) has a loop of its own.
 # - NVIDIA's [PTX manual](https://docs.nvidia.com/cuda/parallel-thread-execution/), under `mma.m16n8k16`: the fragments.
 # - Dao, [FlashAttention-2](https://arxiv.org/abs/2307.08691), 2023: how to share attention out among warps.

@@ -162,8 +162,12 @@ show_rung("quantised", 4)
 show_rung("quantised", 5, only=["make_kernel"])
 
 # %% [markdown]
+# Rung 6, which the engine runs, is too long to print. It saves the launch of `as_integers`. It starts just one thread
+# block on each multiprocessor, which stays for many rows, and so few of them can each afford to round `x` themselves.
+# Such thread blocks are called *persistent*.
+#
 # `pack` is what uploading does to a matrix: it sorts the blocks' fields into arrays of their own, so that every load
-# is aligned. All five rungs run here, and the rounding of `x` shows in the last two.
+# is aligned. All six rungs run here, and the rounding of `x` shows in the last three.
 
 # %%
 matrix, x = random_matrix("q4_k", (4, 512), 512**-0.5, seed=0), rng.standard_normal((1, 512), np.float32)

@@ -185,7 +185,7 @@ def mix_few(
     launch(kernel, grid, plan.threads, *arguments, shared_bytes=plan.shared_bytes(2 * rows))
 
     plan, rows = plan_bands(down_proj.format, top_k * inner_width, *[width] * tokens)
-    kernel, grid = make_experts_down_kernel(plan, inner_width, width), (ceil_div(width, rows), tokens)
+    kernel, grid = make_experts_down_kernel(plan, inner_width, width), (ceil_div(width, rows), tokens, 1)
     launch(
         kernel, grid, plan.threads, inner, choices, down_proj.planes, rows, out, shared_bytes=plan.shared_bytes(rows)
     )
