@@ -38,6 +38,29 @@ class _Recording:
 _recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
 
 
+def _own_pool(memory: list[Any]) -> Callable[[int], Any]:
+    """An allocator whose blocks go into `memory`. They last as long as that list, or any array from them, does.
+
+    CuPy's pool only shares them out. It must not own them: it frees idle blocks when it is short, which a graph still
+    uses, and frees none when it is dropped.
+    """
+    card = cupy.cuda.Device().id
+
+    def lent(address: int, size: int, owner: object) -> Any:
+        return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, owner, card), 0)
+
+    def new_block(size: int) -> Any:
+        memory.append(cupy.cuda.Memory(size))
+        return lent(memory[-1].ptr, size, owner=None)
+
+    def allocate(size: int) -> Any:
+        share = pool.malloc(size)
+        return lent(share.ptr, share.mem.size, owner=(share, memory))
+
+    pool = cupy.cuda.MemoryPool(new_block)
+    return allocate
+
+
 class Replay(Generic[Result]):
     """Work that is recorded once and then replayed. A graph keeps addresses, not arrays, so the arrays made while
     recording come from a pool of their own, which lasts as long as the graph.
@@ -66,19 +89,13 @@ class Replay(Generic[Result]):
 
     def _record(self) -> int:
         """Returns how many of the steps have run already."""
-        memory: list[Any] = []
-
-        def allocate(size: int) -> Any:
-            memory.append(cupy.cuda.Memory(size))  # held here too: a pool that is short frees its idle blocks
-            return cupy.cuda.MemoryPointer(memory[-1], 0)
-
-        pool, recording = cupy.cuda.MemoryPool(allocate), _Recording()
+        memory, recording = list[Any](), _Recording()
         _recording.set(recording)
         try:
             with (
                 no_garbage_collection(),  # freeing some old array would wait for the device, which breaks a recording
                 cupy.cuda.Stream(non_blocking=True) as stream,
-                cupy.cuda.using_allocator(pool.malloc),
+                cupy.cuda.using_allocator(_own_pool(memory)),
             ):
                 stream.begin_capture()
                 try:

@@ -36,7 +36,7 @@ def load_words(count: int, once: bool = False) -> DeviceFunction:
     )
 
 
-def load_bytes(size: int, hint: int = 0) -> DeviceFunction:
+def load_bytes(size: int) -> DeviceFunction:
     """address -> a tuple of the words in `size` bytes, by the widest loads that an array of such items allows.
 
     One or two bytes fill a word's low end.
@@ -45,14 +45,7 @@ def load_bytes(size: int, hint: int = 0) -> DeviceFunction:
     count, kind = max(1, width // 4), {1: "u8", 2: "u16", 4: "u32", 8: "v2.u32", 16: "v4.u32"}[width]
     words, hints = size // width * count, ".L1::no_allocate.L2::128B" if size == width else ""
     registers = [",".join(f"${first + index}" for index in range(count)) for first in range(0, words, count)]
-    hints = hints.replace("128B", "256B") if hint & 1 else hints
-    policy = ", policy" if hint & 2 and hints else ""
-    hints = hints.replace(".L2::", ".L2::cache_hint.L2::") if policy else hints
-    ptx = " ".join(
-        f"ld.global{hints}.{kind} {{{to}}}, [${words}+{turn * width}]{policy};" for turn, to in enumerate(registers)
-    )
-    if policy:
-        ptx = f"{{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; {ptx}}}"
+    ptx = " ".join(f"ld.global{hints}.{kind} {{{to}}}, [${words}+{turn * width}];" for turn, to in enumerate(registers))
 
     def twin(at: Address) -> tuple[Word, ...]:
         loads = [(at + offset).read(width).view(f"u{min(width, 4)}") for offset in range(0, size, width)]
@@ -87,7 +80,6 @@ await_earlier_kernels = instruction("griddepcontrol.wait;", "->", lambda: None, 
 # The next kernel may start once every thread block has called this. Most leave that to `backends/compiler.py` too.
 let_next_kernel_start = instruction("griddepcontrol.launch_dependents;", "->", lambda: None, pure=False)
 
-sleep = instruction("nanosleep.u32 $0;", "r ->", lambda ns: None, pure=False)
 in_shared = instruction("cvta.to.shared.u64 $0, $1;", "l -> l", lambda at: at)  # for the instructions that say "shared"
 
 

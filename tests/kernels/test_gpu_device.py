@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import weakref
 from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
@@ -251,6 +252,25 @@ def test_a_graph_keeps_its_memory_and_runs_no_python(gpu):
 
 
 @needs_gpu
+def test_a_graphs_memory_is_freed_with_it_and_its_result(gpu, monkeypatch):
+    import cupy
+
+    blocks, x = weakref.WeakSet(), gpu.zeros((64, 4096), np.float32)
+
+    class Watched(cupy.cuda.Memory):
+        def __init__(self, size):
+            super().__init__(size)
+            blocks.add(self)
+
+    monkeypatch.setattr(cupy.cuda, "Memory", Watched)
+    result = gpu.replayable(lambda: gpu.ops.soft_cap(gpu.ops.soft_cap(x + 1, 1e6) + x, 1e6)[:2] * 2)()
+    assert len(blocks) > 1
+    assert_close(gpu.download(result), np.full((2, 4096), 2, np.float32), 1e-6)
+    del result
+    assert not blocks
+
+
+@needs_gpu
 @pytest.mark.parametrize("warm", [False, True])
 def test_each_call_of_a_graph_in_pieces_does_all_its_work_in_order(gpu, warm, monkeypatch):
     monkeypatch.setattr("cuda_kernels.graph.PIECE_LAUNCHES", 3)
@@ -343,7 +363,8 @@ def test_paging_goes_on_when_no_more_memory_can_be_pinned(monkeypatch, caplog):
         gpu.gatherer([pageable, pinned])(rows, 32)
     gpu.await_copies()
     assert_close(gpu.download(rows), values[[2, 3, 0, 1], 32:1056], 0)
-    assert refusal.call_count == 2 and caplog.text.count("pageable memory is used") == 1
+    assert refusal.call_count == 3  # the store, the rows, and the gather's addresses
+    assert caplog.text.count("pageable memory is used") == 1
 
 
 @needs_gpu

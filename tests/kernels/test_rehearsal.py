@@ -44,6 +44,6 @@ def test_a_first_answer_compiles_before_it_reads_and_is_the_second_ones(tmp_path
         subprocess.run([*command, "--max-tokens", "5"], env=env, capture_output=True, text=True, check=True)
         for _ in range(2)
     )
-    before_the_banner, _, after = first.stderr.partition("policy scan")
-    assert "compiling" in before_the_banner and after and "compiling" not in after + second.stderr
+    compiling = ["compiling" in line for line in first.stderr.splitlines()]
+    assert compiling[0] and compiling == sorted(compiling, reverse=True) and "compiling" not in second.stderr
     assert first.stdout == second.stdout

@@ -211,13 +211,13 @@ def test_a_system_prompt_that_changes_near_its_end_is_mostly_cached_and_no_bit_c
     def chat(time, notes=""):
         return [{"role": "system", "content": "Berth 7 is for ferries. " * 40 + time + notes}, user("Where?")]
 
-    serving, notes = service(pool=None), " A note." * 50
+    serving, notes = service(pool=None, batch=1), " A note." * 50
     ask(serving, chat("08:15"))
     _, report, logits = ask(serving, chat("09:40"))
     assert report.cached_tokens > 650
-    assert_same_bits(logits, ask(service(pool=None), chat("09:40"))[2])
+    assert_same_bits(logits, ask(service(pool=None, batch=1), chat("09:40"))[2])
 
-    serving = service(pool=None)  # a change that is further from the end is learnt from the second request
+    serving = service(pool=None, batch=1)  # a change that is further from the end is learnt from the second request
     cached = [ask(serving, chat(time, notes))[1].cached_tokens for time in ("08:15", "09:40", "11:05")]
     assert cached[1] == 0 and cached[2] > 900
 
@@ -232,7 +232,7 @@ def test_a_tool_loop_is_read_again_ahead_of_time_and_an_interruption_changes_no_
     call = {"id": "1", "type": "function", "function": {"name": "ring_bell", "arguments": {}}}
     step = [{"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]}]
     loop = [user("Ring."), *[*step, {"role": "tool", "content": "Dong. " * 30}] * 2]
-    eager, plain, pulses = service(pool=None), service(pool=None), iter(range(batches))
+    eager, plain, pulses = service(pool=None, batch=1), service(pool=None, batch=1), iter(range(batches))
 
     def pulse(length):
         if next(pulses, None) is None:

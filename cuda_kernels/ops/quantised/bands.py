@@ -5,6 +5,7 @@ leave each one's sums in shared memory, where a thread for each row adds them up
 """
 
 import math
+from itertools import count
 from typing import NamedTuple
 
 from cuda_kernels.dialect import (
@@ -23,14 +24,14 @@ from cuda_kernels.ops.quantised.formats import PIECE
 from cuda_kernels.ops.quantised.own_rounding import PIECE_BYTES, load_rounded, make_round
 from cuda_kernels.ops.quantised.pieces import MOST_WORDS, make_load, make_prefetch
 from cuda_kernels.ops.quantised.rung4_integer_dots import make_dot
-from cuda_kernels.primitives import address, await_earlier_kernels, in_shared, let_next_kernel_start, shuffle_xor, sleep
+from cuda_kernels.primitives import address, await_earlier_kernels, in_shared, let_next_kernel_start, shuffle_xor
 from cuda_kernels.runtime import backend, ceil_div
 from refimpl.ops.types import Array
 
 MOST_ROWS = 4  # in a patch
-MOST_DOWN = 64  # patches one below the other in a band; its rows must not outnumber the fewest threads
+MOST_DOWN = 128  # patches one below the other in a band, as their sums wait in shared memory
 FEWEST_WARPS, MOST_WARPS, REGISTERS = 8, 24, 80  # the most take nearly all of a multiprocessor's registers
-BURST, PRE, PACE, POST, SOON, ROLL, HINT = 1, 0, 0, 0, 0, 0, 0
+TURNS_AHEAD = 2  # of all the warps: the patches that are prefetched while x is being rounded
 
 
 class Plan(NamedTuple):
@@ -57,14 +58,17 @@ def serves(inputs: int) -> bool:
 
 
 def plan_bands(format: str, inputs: int, *lengths: int) -> tuple[Plan, int]:
-    """For matrices of these lengths. Also a band's rows: the fewest with which one wave of thread blocks will do.
+    """For matrices of these lengths. Also a band's rows: the fewest that need no further wave of thread blocks.
 
     A small band gets few warps, which leaves room for the next kernel to start beside them.
     """
-    tall, room = math.gcd(MOST_ROWS, *lengths), backend().multiprocessors
-    fewest, most = tall * ceil_div(sum(lengths), tall * room), tall * MOST_DOWN
-    fitting = (rows for rows in range(fewest, most, tall) if sum(ceil_div(n, rows) for n in lengths) <= room)
-    rows = min(next(fitting, most), max(lengths))
+    tall, wave = math.gcd(MOST_ROWS, *lengths), backend().multiprocessors
+
+    def bands(rows: int) -> int:
+        return sum(ceil_div(length, rows) for length in lengths)
+
+    room = wave * ceil_div(bands(tall * MOST_DOWN), wave)
+    rows = next(rows for rows in count(tall * ceil_div(sum(lengths), tall * room), tall) if bands(rows) <= room)
     patches = rows // tall * ceil_div(inputs, PIECE * WARP)
     warps = min(FEWEST_WARPS * ceil_div(patches, FEWEST_WARPS), MOST_WARPS)
     return Plan(format, inputs // PIECE, tall, warps, backend().capability >= (9, 0)), rows
@@ -72,7 +76,7 @@ def plan_bands(format: str, inputs: int, *lengths: int) -> tuple[Plan, int]:
 
 def make_band_functions(format: str, pieces: int, tall: int) -> tuple[DeviceFunction, DeviceFunction]:
     """`make_multiply`'s `load` and `prefetch`, where a band is a matrix's planes and its first row there."""
-    load_piece, prefetch_rows = make_load(format, pieces, hint=HINT), make_prefetch(format, pieces)
+    load_piece, prefetch_rows = make_load(format, pieces), make_prefetch(format, pieces)
 
     @device_function
     def load(band: tuple, first: int, piece: int, words: Array) -> None:
@@ -128,44 +132,19 @@ def make_multiply(plan: Plan, load: DeviceFunction, prefetch: DeviceFunction) ->
         for row in range(MOST_ROWS):
             totals[row] = step * dot(planes, piece, words[row], own_x, sums) if row < tall else ZERO
 
-    quarter = warps // 4
-    burst, pre, pace, soon = BURST or not prefetches, PRE * prefetches, PACE, SOON
-    before = 4 * BURST + pre
-    after = max(before, 4 + POST)
-    rolled = max(after, ROLL)
-    post, roll = prefetches and after > max(before, 4), prefetches and ROLL > 0
-
     @device_function
     def multiply(x: Array, band: tuple, rows: int, planes: tuple, memory: Array) -> None:
         words, totals = cuda.local.array((MOST_ROWS, MOST_WORDS), uint32), cuda.local.array(MOST_ROWS, float32)
         (patch, lane), patches = divmod(thread_index(), WARP), (rows & 0xFFFF) // tall * strips
         first, piece = place_of(min(patch, patches - 1))
-        if burst:
-            load(band, first, piece, words)
-        if pre:
-            if thread_index() == 0 and patches > warps:
-                for turn in range(before - pre, before):
-                    if pace:
-                        sleep(pace)
-                    prefetch_patches(band, rows, turn * quarter, (turn + 1) * quarter)
+        load(band, first, piece, words)  # no kernel writes to weights, so this need not wait
         if early:
             await_earlier_kernels()
-        if not burst:
-            load(band, first, piece, words)
-        if post and soon:
-            prefetch_patches(band, rows, max(before, 4) * quarter, after * quarter)
+        if prefetches:  # any sooner, and the small kernels before this one would queue behind it for the memory
+            prefetch_patches(band, rows, warps, (1 + TURNS_AHEAD) * warps)
         round_all(address(x), in_shared(address(memory)))
-        if post and not soon:
-            prefetch_patches(band, rows, max(before, 4) * quarter, after * quarter)
         cuda.syncthreads()
         while patch < patches:
-            if roll:
-                prefetch_patches(
-                    band,
-                    rows,
-                    after * quarter if patch == 0 else patch + rolled * quarter,
-                    patch + (4 + rolled) * quarter,
-                )
             multiply_patch(in_shared(address(memory)), planes, patch, words, totals)
             place = sums_at + (patch & 0xFFFF) * MOST_ROWS + lane // 8
             patch += warps

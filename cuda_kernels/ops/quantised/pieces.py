@@ -26,7 +26,7 @@ FLOAT_BITS, HALF_BITS = 0x4B000000, 0x6400  # 2**23 as a float32 and 2**10 as a 
 
 
 @cache
-def make_load(format: str, pieces: int, number: int = 0, filled: int = 0, hint: int = 0) -> DeviceFunction:
+def make_load(format: str, pieces: int, number: int = 0, filled: int = 0) -> DeviceFunction:
     """(planes, row, piece, words [MOST_WORDS]), for rows of so many `pieces`. A stack's rows are numbered through.
 
     It loads plane `number`, and leaves the later planes to the next such function.
@@ -35,8 +35,8 @@ def make_load(format: str, pieces: int, number: int = 0, filled: int = 0, hint: 
         return do_nothing
     size, sharers = _share(format, GPU_FORMATS[format].planes[number])
     load_own, load_others = (
-        load_bytes(size, hint),
-        make_load(format, pieces, number + 1, filled + max(1, size // 4), hint),
+        load_bytes(size),
+        make_load(format, pieces, number + 1, filled + max(1, size // 4)),
     )
     row_bytes, shift = size * pieces // sharers, sharers.bit_length() - 1
 
