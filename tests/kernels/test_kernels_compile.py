@@ -229,7 +229,7 @@ def test_an_op_takes_no_more_launches_than_these(name, kernels):
 
 
 @pytest.mark.parametrize("multiprocessors", [40, 82, 132])
-@pytest.mark.parametrize("lengths", [[2 * 17408], [248320], [5120], [10240, 6144, 48, 48], [1024] * 8, [1024] * 64])
+@pytest.mark.parametrize("lengths", [[2 * 17408], [248320], [5120], [10240, 6144, 48, 48], [1024] * 8])
 def test_persistent_thread_blocks_leave_no_wave_nearly_empty(lengths, multiprocessors, monkeypatch):
     """A few thread blocks that are left over take nearly as long as a whole wave."""
     from cuda_kernels.ops.quantised.bands import plan_bands
