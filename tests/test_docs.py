@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -245,10 +246,13 @@ def test_the_readmes_headline_figures_are_those_of_their_pages():
     drafted_ms = figures("performance.md", "Exact mode", "A token, with the pool's drafts, ms")[-1]
     exact_ms = figures("performance.md", "Exact mode", "An undrafted step, ms")[-1]
     exact_gib = figures("performance.md", "Exact mode", "Device memory less the weights, GiB")[-1]
-    lru, scan, memory = (
-        figures("quantised.md", "Qwen3.6-27B in Q4_K_M", label)
-        for label in ("Decoding, tokens/s: `lru`", "`scan`", "All device memory, GiB")
-    )
+    original = figures("quantised.md", "Qwen3.6-27B in Q4_K_M", "Decoding, tokens/s: `lru`")[-1]
+    original_reads = figures("quantised.md", "Qwen3.6-27B in Q4_K_M", "pool")[-1]
+    decodes, reads = (figures("performance.md", "With no flags", f"{s}, tokens/s")[0] for s in ("Decoding", "Prefill"))
+    mixture = figures("performance.md", "Mixtures of experts", "Qwen3.6-35B-A3B")[2]
+    a_pass, a_second, _ = figures("performance.md", "On a trained model", "all")
+    costs = partial(figures, "policies.md", "What each costs on a long text")
+    scan, exact = ([cell.split()[0] for cell in costs(label, nth=1)] for label in ("`scan`", "full cache, and exact"))
     told, untold, first, listed = (
         [f"{count:g}" for count in figures("recall.md", "Harder questions", label)]
         for label in (
@@ -256,19 +260,24 @@ def test_the_readmes_headline_figures_are_those_of_their_pages():
             "One reply lists all facts",
         )
     )  # fmt: skip
-    ratios = [cells[n] for cells in rows_of("performance.md", "Attention") if "f16" in cells[0] for n in (3, 6)]
-    (seconds,) = re.findall(r"reads 256K tokens in \*\*([\d.]+) s", text_of("performance.md"))
+    attention = rows_of("performance.md", "Attention")
+    ratios = [cells[n] for cells in attention if cells[0].startswith("f16") for n in (3, 6)]
+    of_cudnn = [cells[-1] for cells in attention if cells[0].endswith("`f16`")]
     claims = [
         f"that answer in {exact_gib:.1f} GiB beside the weights",
         f"takes {exact_ms:.0f} ms, and a token {drafted_ms:.0f} ms",
-        f"{scan[0]:.0f} tokens/s at 8K and {scan[1]:.0f} at 256K, paging included, in {memory[1]} GiB",
-        f"The original decodes {lru[3]} on",
+        f"at {a_pass} tokens a pass and {a_second:.0f} tokens/s",
+        f"writes {costs('`scan`', nth=2)[-1]:.0f} tokens/s, and exact mode {costs('exact')[-1]:.0f}.",
+        f"{scan[0]}% of plain facts and {scan[1]}% of like needles, where exact mode finds {exact[0]}% and {exact[1]}%",
+        f"decodes {decodes:.0f} tokens/s at 8K and reads {reads:,.0f}",
+        f"The original decodes {original} on that card, and reads {original_reads:,.0f}",
+        f"mixture decodes {mixture:.0f} under",
         f"{told[2]} of {told[0]} on SmolLM2-135M and {told[5]} on -360M. The full cache finds {told[1]} and {told[4]}",
         f"starts, `scan` finds {untold[2]} and {untold[5]}",
         f"{first[2]} of {first[0]} facts when the question came first, and {listed[2]} of {listed[0]} when",
         f"The full cache found {first[1]} and {listed[1]}, and exact mode {first[3]} and {listed[3]}",
         f"takes {min(ratios, key=float)} to {max(ratios, key=float)} of the time",
-        f"reads 256K tokens in {seconds} s",
+        f"takes {min(of_cudnn)} to {max(of_cudnn)} of cuDNN's",
     ]
     readme = " ".join(text_of("../README.md").split())
     assert [claim for claim in claims if claim not in readme] == []
