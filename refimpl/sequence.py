@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
 
+from refimpl.batch_replay import BatchReplay
 from refimpl.cache.footprint import cache_bytes
 from refimpl.cache.model_cache import ModelCache, Watcher
 from refimpl.cache.recent import NO_TAPS, Recent, Taps
@@ -18,7 +20,6 @@ from refimpl.paging.host_store import HostStore
 from refimpl.paging.page_table import PageTable
 from refimpl.paging.pager_state import pager_state, restore_pager
 from refimpl.paging.settings import Settings
-from refimpl.passes import Passes
 from refimpl.support.errors import KVFlashError, token_ids
 from refimpl.support.interrupts import uninterrupted
 from refimpl.support.memory import format_bytes, total_host_memory
@@ -57,6 +58,12 @@ def _allocate(model: Model, settings: Settings, watcher: Watcher | None, taps: T
     )
 
 
+def _forward(model: Model, cache: ModelCache) -> tuple[Array, Array]:
+    """Run the batch given to `cache.begin_batch` -> its hidden states [T, E], and its last token's logits [V]."""
+    hidden = model.forward(cache.ids, cache)
+    return hidden, model.logits(hidden[-1:])[0]
+
+
 @dataclass(frozen=True, eq=False)
 class Mark:
     """A point in a text to rewind to. It needs no copy of K or V: earlier rows never change, later ones are masked."""
@@ -93,7 +100,10 @@ class Sequence:
         self.model, self.settings, self.device = model, settings, model.device
         self.cache = _allocate(model, settings, watcher, taps)
         self.pager = self.cache.pager
-        self._passes = Passes(model, self.cache)
+        # On a GPU a one-token step is a CUDA graph. Streaming adds work to a step, so it has a graph of its own.
+        step = partial(_forward, model, self.cache)
+        self._decode = {streams: model.device.replayable(step) for streams in (False, True)}
+        self._prefill = BatchReplay(step, self.cache)
         self.marks: WeakSet[Mark] = WeakSet()  # those that can still be rewound to
         self.tokens: list[int] = []
         self.logits: Array | None = None  # for the next token, on the device, where it is sampled: [V]
@@ -134,7 +144,7 @@ class Sequence:
         Batches end at fixed positions, so the same calls give the same bits whatever the pool.
         """
         done = 0
-        with self._passes.reading(len(ids)):
+        with self._prefill.reading(len(ids)):
             while done < len(ids):
                 room = self.settings.batch_positions - len(self.tokens) % self.settings.batch_positions
                 self.run(ids[done : done + room], rows)
@@ -145,7 +155,7 @@ class Sequence:
         """Run one batch; a failure changes nothing. Each token's logits [V] are appended to `rows`, if it is given."""
         with self.atomic_batch(len(ids)):
             self.cache.begin_batch(ids)
-            hidden, last = self._passes.run()
+            hidden, last = self._decode[self.cache.streams]() if len(ids) == 1 else self._prefill.run()
             logits = last.copy()  # a CUDA graph overwrites its output at the next replay
             if rows is not None:
                 rows += [*self._logits_of(hidden[:-1]), self.device.download(logits)]

@@ -12,8 +12,8 @@ from unreliable import Unreliable
 
 import refimpl
 from refimpl import Context, KVFlashError, Policy
+from refimpl.batch_replay import BatchReplay
 from refimpl.paging import host_store, staging
-from refimpl.passes import Passes
 
 SMALL = {"pool": 24, "chunk": 4, "sinks": 1, "tail": 2, "tau": 5, "max_ctx": 256, "batch": 1, "exact": False}
 
@@ -154,7 +154,7 @@ def test_a_lookahead_shows_the_policy_the_queries_of_the_question(hybrid):
 def test_a_failure_in_mid_batch_leaves_the_last_completed_batch(model, monkeypatch, failure, batch, batches, fed):
     settings = SMALL | {"batch": batch}
     context, ids = Context(model, **settings), random_ids(48)
-    forward, calls = Passes.run, iter(range(batches))  # a GPU may replay it, without calling the model
+    forward, calls = BatchReplay.run, iter(range(batches))  # a GPU may replay it, without calling the model
 
     def failing(*arguments):
         hidden = forward(*arguments)
@@ -163,7 +163,7 @@ def test_a_failure_in_mid_batch_leaves_the_last_completed_batch(model, monkeypat
         return hidden
 
     with monkeypatch.context() as patch, pytest.raises(failure):
-        patch.setattr(Passes, "run", failing)
+        patch.setattr(BatchReplay, "run", failing)
         context.feed(ids, lookahead=True)
     assert context.tokens == ids[:fed]
 

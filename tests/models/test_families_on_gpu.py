@@ -136,5 +136,5 @@ def test_replaying_wide_batches_of_a_quantised_mixture_changes_no_bit(tmp_path, 
         return Context(model, 640, "lru", "q4_0", batch=5, max_ctx=len(ids)).feed(ids, all_logits=True)
 
     replayed = logits()
-    monkeypatch.setattr("refimpl.passes.LONG_PROMPT", 99)
+    monkeypatch.setattr("refimpl.batch_replay.LONG_PROMPT", 99)
     assert np.array_equal(replayed, logits())

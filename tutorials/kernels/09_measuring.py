@@ -28,7 +28,7 @@ from refimpl.course.pictures import MARKED, canvas, show
 from refimpl.course.tiny_models import POOL, random_text, tiny_model
 
 # The H100's measured limits: bytes a second in one large copy, and operations a second in one large 16-bit product.
-MEMORY_RATE, ARITHMETIC_RATE = 3.01e12, 764e12
+MEMORY_RATE, ARITHMETIC_RATE = 3.01e12, 765e12
 
 # %% [markdown]
 # ## Break it: time the launch

@@ -7,7 +7,7 @@ import pytest
 from scripts import assert_same_bits, random_ids
 from tiny_checkpoints import tiny
 
-from refimpl import Context, load_model, passes
+from refimpl import Context, batch_replay, load_model
 from refimpl.device import CpuDevice
 from refimpl.sequence import Sequence, settings_for
 
@@ -36,7 +36,7 @@ def graphs(monkeypatch):
 
 @pytest.mark.parametrize(
     ("batches", "pool", "replays"),
-    [(passes.LONG_PROMPT - 1, None, []), (6, None, [5]), (9, 4 * WIDTH, [3, 4])],  # evicting takes other launches
+    [(batch_replay.LONG_PROMPT - 1, None, []), (6, None, [5]), (9, 4 * WIDTH, [3, 4])],  # evicting takes other launches
 )
 def test_whole_batches_are_replayed_from_the_second_of_a_kind_on(graphs, batches, pool, replays):
     context = Context(load_model(tiny("llama")), pool, "lru", **SIZES)
@@ -74,5 +74,5 @@ def test_a_graph_changes_no_bit(family, pool, policy, monkeypatch):
 
     monkeypatch.setattr("cuda_kernels.graph.PIECE_LAUNCHES", 20)
     replayed = logits()
-    monkeypatch.setattr(passes, "LONG_PROMPT", 99)
+    monkeypatch.setattr(batch_replay, "LONG_PROMPT", 99)
     assert_same_bits(replayed, logits())
