@@ -6,8 +6,9 @@ from typing import Any, Generic, TypeVar
 
 import cupy
 
-from cuda_kernels.backends.step_arrays import StepArray
+from cuda_kernels.backends.gpu import launch_counter
 from cuda_kernels.runtime import array_type
+from cuda_kernels.step_arrays import StepArray
 from refimpl.support.memory import no_garbage_collection
 
 PIECE_LAUNCHES = 500  # a long pass is recorded as several graphs
@@ -22,12 +23,18 @@ class _Recording:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.done = 0  # the steps that have run. Those from the first `unrecorded` on must wait for the end
-        self.launches = 0  # in the open piece
+        self._launches = 0  # in the open piece
         self._outer_stream = cupy.cuda.get_current_stream()
+
+    def count_launch(self) -> None:
+        """Before each one: begin another piece if this one is full."""
+        if self._launches == PIECE_LAUNCHES:
+            self.cut()
+        self._launches += 1
 
     def cut(self) -> None:
         stream = cupy.cuda.get_current_stream()
-        graph, self.launches = stream.end_capture(), 0
+        graph, self._launches = stream.end_capture(), 0
         if self.done == len(self.steps):
             graph.launch(self._outer_stream)
             self.done += 1
@@ -91,6 +98,7 @@ class Replay(Generic[Result]):
         """Returns how many of the steps have run already."""
         memory, recording = list[Any](), _Recording()
         _recording.set(recording)
+        launch_counter.set(recording.count_launch)
         try:
             with (
                 no_garbage_collection(),  # freeing some old array would wait for the device, which breaks a recording
@@ -105,16 +113,9 @@ class Replay(Generic[Result]):
                         recording.steps.append(stream.end_capture().launch)
         finally:
             _recording.set(None)
+            launch_counter.set(None)
         self._steps, self._memory = recording.steps, memory
         return recording.done
-
-
-def before_launch() -> None:
-    """While recording, begin another piece if this one is full."""
-    if recording := _recording.get():
-        if recording.launches == PIECE_LAUNCHES:
-            recording.cut()
-        recording.launches += 1
 
 
 def unrecorded(work: Step) -> None:

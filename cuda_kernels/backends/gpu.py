@@ -5,7 +5,8 @@ arrays, cannot give a kernel more than 48 KiB of shared memory, and cannot let i
 """
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
@@ -19,9 +20,10 @@ from cuda_kernels.backends.rehearsal import understudy
 from cuda_kernels.backends.toolchain import driver_release
 from cuda_kernels.cards import Card, acting_as
 from cuda_kernels.dialect import Kernel
-from cuda_kernels.graph import before_launch
 from refimpl.ops.types import Array
 from refimpl.support.errors import KVFlashError
+
+launch_counter: ContextVar[Callable[[], None] | None] = ContextVar("launch_counter", default=None)  # a recording's
 
 
 def _checked(returned: tuple) -> Any:
@@ -99,7 +101,8 @@ class Gpu:
             hand_over(variant)
             return
         function = _load(variant, self._real.capability, shared_bytes)
-        before_launch()
+        if count_launch := launch_counter.get():
+            count_launch()
         stream = cupy.cuda.get_current_stream()
         early = self.starts_early and stream.is_capturing()  # otherwise Python's launches come too slowly to gain
         config = _configuration(grid, threads, shared_bytes, stream.ptr, early)

@@ -1,4 +1,4 @@
-"""Adding and multiplying one token's activations, with CuPy's bits. `backends/step_arrays.py` says why."""
+"""Adding and multiplying one token's activations, with CuPy's bits. `step_arrays.py` says why."""
 
 from cuda_kernels.dialect import Kernel, cuda, device_function, specialised, uint32
 from cuda_kernels.runtime import backend, element, empty, launch_per_element

@@ -5,8 +5,10 @@ In rung 10 they keep in step, and the tensor cores rest during every softmax. Fl
     the first warpgroup     keys 0    softmax 0  | unpack keys 1   values 0  | keys 1           softmax 1  |
     the second                                   | keys 0          softmax 0 | unpack values 1  values 0   |
 
-A tile is now read for twice as long, so there is room for two of each kind. Float16 rows need no unpacking, and are
-copied in the background.
+A tile is now in use for twice as long, so shared memory holds two of each kind. Float16 rows need no unpacking, and
+are copied in the background.
+
+Saves the tensor cores' wait for the softmax.
 """
 
 from functools import cache
@@ -77,6 +79,7 @@ def make_kernel(shape: Shape) -> Kernel:
 
     @device_function
     def ask_for(problem: Problem, tile: Tile, held: Array, target: Address) -> None:
+        """Start this warpgroup's rows of a tile on their way: float16 to `target`, and other formats to `held`."""
         rows = problem.keys if thread_index() < MOVERS else problem.values
         if tile.number >= 0:
             if as_stored:
@@ -114,7 +117,7 @@ def make_kernel(shape: Shape) -> Kernel:
         if not as_stored:
             ask_for(problem, following, held, moved)
         if is_second:
-            meet()
+            meet()  # one more meeting now puts it half a tile behind
         while tile.number >= 0:
             start_keys(queries, keys + now, scores)
             if as_stored:

@@ -140,7 +140,7 @@ def make_multiply(plan: Plan, load: DeviceFunction, prefetch: DeviceFunction) ->
         load(band, first, piece, words)  # no kernel writes to weights, so this need not wait
         if early:
             await_earlier_kernels()
-        if prefetches:  # any sooner, and the small kernels before this one would queue behind it for the memory
+        if prefetches:  # the memory would otherwise rest while x is rounded
             prefetch_patches(band, rows, warps, (1 + TURNS_AHEAD) * warps)
         round_all(address(x), in_shared(address(memory)))
         cuda.syncthreads()

@@ -47,9 +47,8 @@ from refimpl.ops.types import Activation, Array
 
 THREADS, PICKS, STAGES = 8 * WARP, 64, 3  # of a thread block; its shared memory has the activations of so many steps
 EIGHTHS, COPIES = PICKS // 8, PICKS * 16 // THREADS  # an `mma` takes 8 picks, and a pick's step is 16 copies
-PICK_BYTES = (
-    4 * 16
-)  # in shared memory, a step is [quarter of a piece, pick, piece]: a warp then reads without conflicts
+# In shared memory a step is [quarter of a piece, pick, piece], which a warp reads without bank conflicts.
+PICK_BYTES = 4 * 16
 QUARTER_BYTES = PICKS * PICK_BYTES + 32  # with the gap, it also writes without them
 STAGE_BYTES = 4 * QUARTER_BYTES
 
@@ -125,10 +124,8 @@ def make_kernel(format: str, pieces: int, sharing: int, activation: Activation |
     @device_function
     def write(sums: Array, side: int, gain: float, target: Address) -> None:
         """This lane's rows of one pick, from sums [stack, 4]."""
-        first, second = (
-            (gain * sums[0, side], gain * sums[0, 2 + side]),
-            (gain * sums[1, side], gain * sums[1, 2 + side]),
-        )
+        first = gain * sums[0, side], gain * sums[0, 2 + side]
+        second = gain * sums[1, side], gain * sums[1, 2 + side]
         if gated:
             store_two(target, activate(first[0]) * second[0], activate(first[1]) * second[1])
         else:
@@ -150,6 +147,8 @@ def make_kernel(format: str, pieces: int, sharing: int, activation: Activation |
         output = (part * THREADS + thread_index()) // 4 * own_rows
         row = expert * outputs + min(output, outputs - own_rows)
         load_step(matrices, row, 0, words)
+
+        # Find this tile's picks, and start the first steps of their activations on their way.
         if thread_index() < count:
             picks[thread_index()] = pick = tiles.queues.picks[expert, start + thread_index()]
             gains[thread_index()] = x.gains[uint32(pick) // sharing]
@@ -163,6 +162,7 @@ def make_kernel(format: str, pieces: int, sharing: int, activation: Activation |
             for stack in range(2):
                 keep((ZERO, ZERO, ZERO, ZERO), sums[eighth, stack])
 
+        # At each step, decode the weights, ask for the next, and multiply them by every 16 picks that there are.
         step = 0
         while step < steps:
             decode(matrices[0], 4 * step + member, words[0], weights[0])  # a loop this long would not be unrolled
@@ -182,7 +182,7 @@ def make_kernel(format: str, pieces: int, sharing: int, activation: Activation |
                 _multiply(weights, own_x + 32 * PICK_BYTES, sums[4:])
             if count > 48:
                 _multiply(weights, own_x + 48 * PICK_BYTES, sums[6:])
-            step = step + 1 & 0xFFFF
+            step = step + 1 & 0xFFFF  # the mask shows the compiler that it is small
 
         for eighth in range(EIGHTHS):
             for side in range(2):
