@@ -326,7 +326,15 @@ real = {"tokens": 1000, "key_heads": 16, "heads": 48, "key_size": 128, "value_si
 add("delta_rule/one_term", "chunked", wide_delta_rule, HALF, SLOW, **small)
 add("delta_rule/one_term", "real", wide_delta_rule, HALF, LARGE, **real)
 for name, odd in {"alike": {"alike": 9}, "forgetful": {"forgetting": 12}, "tenacious": {"forgetting": -12}}.items():
-    add("delta_rule/one_term", name, wide_delta_rule, HALF, SLOW, **small | {"heads": 1, "value_size": 16}, **odd)
+    add(
+        "delta_rule/one_term",
+        name,
+        wide_delta_rule,
+        HALF,
+        SLOW if name == "alike" else LARGE,
+        **small | {"heads": 1, "value_size": 16},
+        **odd,
+    )
 
 
 def evicting_attention(rng, leaving, **settings):
@@ -335,6 +343,11 @@ def evicting_attention(rng, leaving, **settings):
     until = np.full_like(table.blocks, 2**31 - 1)
     until[list(leaving)] = positions[list(leaving.values())]
     return q, keys, values, table._replace(until=until), positions, *rest
+
+
+def tier_of(heads):
+    """Each head size is compiled without a GPU. Those with 16 heads differ from another only in their group."""
+    return CARD_ONLY if heads[0] == 16 else LARGE
 
 
 def attend(name, tier, kv, heads, **settings):
@@ -363,8 +376,8 @@ for kv in KV[1:]:
 attend("teams", LARGE, "q4_0", (11, 1, 256), chunk=16, length=20, tokens=3)
 attend("teams", SLOW, "f16", (6, 1, 512), chunk=16, length=19, tokens=3)
 for kv, heads in product(KV, REAL_HEADS):
-    attend("real-decode", LARGE, kv, heads, chunk=64, length=9001, evicted=range(1, 20))
-    attend("real-prefill", LARGE, kv, heads, chunk=64, length=2048, tokens=64, evicted=[3])
+    attend("real-decode", tier_of(heads), kv, heads, chunk=64, length=9001, evicted=range(1, 20))
+    attend("real-prefill", tier_of(heads), kv, heads, chunk=64, length=2048, tokens=64, evicted=[3])
 attend("real-wide", LARGE, "q8_0", (24, 4, 256), chunk=64, length=2000, tokens=700, leaving={1: 44, 7: 108, 22: 620})
 attend("real-wide-window", LARGE, "f16", (64, 8, 128), chunk=64, length=1500, tokens=700, window=512)
 for kv, heads in product(["f16", "q8_0"], [(16, 8, 256), (64, 8, 128)]):
@@ -384,7 +397,7 @@ add("attend_more", "f32", attend_more, kv="f32", heads=(4, 2, 40), **short)
 add("attend_more", "first", attend_more, FLOAT32, SLOW, first=True, kv="q4_0", heads=(2, 1, 32), **short)
 for (kv, heads), tokens in product(zip(cycle(KV), REAL_HEADS), [1, 16, 700]):
     real = {"kv": kv, "heads": heads, "chunk": 64, "length": 1253, "tokens": tokens, "evicted": [2]}
-    add("attend_more", f"real-{'x'.join(map(str, heads))}-{tokens}", attend_more, HALF, LARGE, **real)
+    add("attend_more", f"real-{'x'.join(map(str, heads))}-{tokens}", attend_more, HALF, tier_of(heads), **real)
 
 
 # One test for all the rungs of a ladder. They are found by their files, so a new one cannot be left out.
