@@ -61,6 +61,11 @@ def device_function(function: Callable[..., Any]) -> DeviceFunction:
     return cuda.jit(function, device=True, forceinline=True)
 
 
+@device_function
+def do_nothing(*arguments: object) -> None:
+    """For a step that some variant of a kernel leaves out."""
+
+
 # Numba takes an index for a signed 64-bit number, and guards each `//`, `%` and `[]` against its being negative.
 # These masks change no value. They show the compiler that it may drop the guards, which can halve a kernel.
 

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cuda_kernels.dialect import cuda, uint32
-from cuda_kernels.inline_ptx import instruction
-from cuda_kernels.primitives import load_words
+from cuda_kernels.primitives import load_words, store_words
 from cuda_kernels.runtime import launch
 from refimpl.ops.types import Array
 
@@ -17,7 +16,6 @@ UNIT = 16  # bytes that a thread moves at once
 BLOCKS, THREADS = 24, 512  # their loads in flight keep PCIe busy, and most of the card stays free
 
 _load = load_words(4)
-_store = instruction("st.global.v4.u32 [$0], {$1,$2,$3,$4};", "lrrrr -> ", NotImplemented, pure=False)
 
 
 @cuda.jit
@@ -26,7 +24,7 @@ def gather_kernel(target: int, pitch: int, sources: Array, start: int, units: in
     for index in range(cuda.grid(1), len(sources) * units, cuda.gridsize(1)):
         row, unit = divmod(uint32(index), uint32(units))
         a, b, c, d = _load(sources[row] + start + int(unit) * UNIT)
-        _store(target + int(row) * pitch + int(unit) * UNIT, a, b, c, d)
+        store_words(target + int(row) * pitch + int(unit) * UNIT, a, b, c, d)
 
 
 def row_addresses(runs: Sequence[np.ndarray]) -> np.ndarray:

@@ -260,9 +260,9 @@ def _shuffle_xor(x: float, mask: int) -> float:
 
 shuffle = instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "fr -> f", _shuffle, pure=False)
 shuffle_xor = instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "fr -> f", _shuffle_xor, pure=False)
-highest_word = instruction(
+highest_word = instruction(  # of the warp's; sm_80 and later
     "redux.sync.max.u32 $0, $1, -1;", "r -> r", lambda x: max(meet_warp(x)[0]), pure=False
-)  # sm_80
+)
 any_lane = instruction(  # 1 if any lane brings a 1
     "{.reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.u32 $0, 1, 0, p;}",
     "r -> r",

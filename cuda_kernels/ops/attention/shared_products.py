@@ -20,6 +20,7 @@ from cuda_kernels.dialect import (
     DeviceFunction,
     cuda,
     device_function,
+    do_nothing,
     float32,
     int32,
     thread_index,
@@ -83,12 +84,7 @@ class Background(NamedTuple):
     await_mixed: DeviceFunction  # (mixed)
 
 
-@device_function
-def _nothing(*arguments: object) -> None:
-    pass
-
-
-NO_BACKGROUND = Background(False, _nothing, _nothing, _nothing)
+NO_BACKGROUND = Background(False, do_nothing, do_nothing, do_nothing)
 
 
 @cache

@@ -15,6 +15,7 @@ from cuda_kernels.dialect import (
     block_index,
     cuda,
     device_function,
+    do_nothing,
     specialised,
     thread_index,
 )
@@ -22,7 +23,6 @@ from cuda_kernels.ops.activations import ACTIVATIONS
 from cuda_kernels.ops.quantised.bands import REGISTERS, Plan, make_band_functions, make_multiply, plan_bands, serves
 from cuda_kernels.ops.quantised.formats import PIECE
 from cuda_kernels.ops.quantised.packing import PackedMatrix
-from cuda_kernels.ops.quantised.pieces import do_nothing
 from cuda_kernels.primitives import await_earlier_kernels, let_next_kernel_start
 from cuda_kernels.runtime import ceil_div, empty, launch, wide_loadable
 from refimpl.ops.types import Activation, Array

@@ -5,7 +5,7 @@ Loading and decoding are separate, so that a thread can start several loads befo
 
 from functools import cache
 
-from cuda_kernels.dialect import ONE, DeviceFunction, device_function, float32
+from cuda_kernels.dialect import ONE, DeviceFunction, device_function, do_nothing, float32
 from cuda_kernels.ops.quantised.formats import GPU_FORMATS, PIECE, Plane
 from cuda_kernels.ops.quantised.packing import byte_numbers
 from cuda_kernels.primitives import (
@@ -34,10 +34,7 @@ def make_load(format: str, pieces: int, number: int = 0, filled: int = 0) -> Dev
     if number == len(GPU_FORMATS[format].planes):
         return do_nothing
     size, sharers = _share(format, GPU_FORMATS[format].planes[number])
-    load_own, load_others = (
-        load_bytes(size),
-        make_load(format, pieces, number + 1, filled + max(1, size // 4)),
-    )
+    load_own, load_others = load_bytes(size), make_load(format, pieces, number + 1, filled + max(1, size // 4))
     row_bytes, shift = size * pieces // sharers, sharers.bit_length() - 1
 
     @device_function
@@ -46,11 +43,6 @@ def make_load(format: str, pieces: int, number: int = 0, filled: int = 0) -> Dev
         load_others(planes, row, piece, words)
 
     return load
-
-
-@device_function
-def do_nothing(*arguments: object) -> None:
-    pass
 
 
 @cache
