@@ -1,12 +1,12 @@
 """A forward pass is hundreds of launches, which take Python longer than the GPU. A recorded CUDA graph replays them."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 import cupy
 
-from cuda_kernels.backends.gpu import launch_counter
+from cuda_kernels.backends.gpu import last_nodes
+from cuda_kernels.recorder import Recorder, recorder
 from cuda_kernels.runtime import array_type
 from cuda_kernels.step_arrays import StepArray
 from refimpl.support.memory import no_garbage_collection
@@ -17,14 +17,18 @@ Result = TypeVar("Result")
 Step = Callable[[], None]  # launching a piece or, between two, a call of `unrecorded`'s
 
 
-class _Recording:
+class _Recording(Recorder):
     """The pieces so far. Each is launched as soon as it is complete, so the GPU works while the rest are recorded."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.steps: list[Step] = []
         self.done = 0  # the steps that have run. Those from the first `unrecorded` on must wait for the end
         self._launches = 0  # in the open piece
         self._outer_stream = cupy.cuda.get_current_stream()
+
+    def last_nodes(self) -> tuple[int, ...]:
+        return last_nodes(cupy.cuda.get_current_stream().ptr)
 
     def count_launch(self) -> None:
         """Before each one: begin another piece if this one is full."""
@@ -34,15 +38,12 @@ class _Recording:
 
     def cut(self) -> None:
         stream = cupy.cuda.get_current_stream()
-        graph, self._launches = stream.end_capture(), 0
+        graph, self._launches, self._offer = stream.end_capture(), 0, None
         if self.done == len(self.steps):
             graph.launch(self._outer_stream)
             self.done += 1
         self.steps.append(graph.launch)
         stream.begin_capture()
-
-
-_recording: ContextVar[_Recording | None] = ContextVar("recording", default=None)
 
 
 def _own_pool(memory: list[Any]) -> Callable[[int], Any]:
@@ -83,13 +84,14 @@ class Replay(Generic[Result]):
     def __call__(self) -> Result:
         done = 0
         if not self._steps:
-            outside = array_type.set(StepArray)
+            outer_type, outer_recorder = array_type.set(StepArray), recorder.set(Recorder())
             try:
                 if not self._warm:
                     self._work()  # compiles and loads the kernels, which cannot be done while recording
                 done = self._record()
             finally:
-                array_type.reset(outside)
+                array_type.reset(outer_type)
+                recorder.reset(outer_recorder)
         for step in self._steps[done:]:
             step()
         return self._result
@@ -97,30 +99,25 @@ class Replay(Generic[Result]):
     def _record(self) -> int:
         """Returns how many of the steps have run already."""
         memory, recording = list[Any](), _Recording()
-        _recording.set(recording)
-        launch_counter.set(recording.count_launch)
-        try:
-            with (
-                no_garbage_collection(),  # freeing some old array would wait for the device, which breaks a recording
-                cupy.cuda.Stream(non_blocking=True) as stream,
-                cupy.cuda.using_allocator(_own_pool(memory)),
-            ):
-                stream.begin_capture()
-                try:
-                    self._result = self._work()
-                finally:
-                    if stream.is_capturing():  # Ctrl-C may come between two pieces
-                        recording.steps.append(stream.end_capture().launch)
-        finally:
-            _recording.set(None)
-            launch_counter.set(None)
+        recorder.set(recording)
+        with (
+            no_garbage_collection(),  # freeing some old array would wait for the device, which breaks a recording
+            cupy.cuda.Stream(non_blocking=True) as stream,
+            cupy.cuda.using_allocator(_own_pool(memory)),
+        ):
+            stream.begin_capture()
+            try:
+                self._result = self._work()
+            finally:
+                if stream.is_capturing():  # Ctrl-C may come between two pieces
+                    recording.steps.append(stream.end_capture().launch)
         self._steps, self._memory = recording.steps, memory
         return recording.done
 
 
 def unrecorded(work: Step) -> None:
     """While recording, end the piece here and begin another, with `work` between them: a *piecewise* graph."""
-    if recording := _recording.get():
+    if isinstance(recording := recorder.get(), _Recording):
         recording.cut()
         recording.steps.append(work)
     else:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from cuda_kernels.dialect import SIMULATED, WARP, Kernel, block_index, cuda, device_function, thread_index
+from cuda_kernels.recorder import recorder
 from refimpl.ops.types import Array
 from refimpl.support.errors import KVFlashError
 
@@ -55,15 +56,20 @@ def empty(*shape: int, dtype: DTypeLike = np.float32) -> Array:
     return (array_type.get() or backend().arrays.ndarray)(shape, dtype)
 
 
-def launch(kernel: Kernel, grid: tuple[int, ...], threads: int, *arguments: Any, shared_bytes: int = 0) -> None:
+def launch(
+    kernel: Kernel, grid: tuple[int, ...], threads: int, *arguments: Any, shared_bytes: int = 0, replaces: bool = False
+) -> None:
     """`kernel[grid, threads](*arguments)` on the current stream.
 
     An argument is an array, an int, a float (the kernel gets a float32), None, or a tuple of these.
+    A launch that `replaces` the last one does its work too; see `recorder.py`.
     """
     if shared_bytes > (most := backend().shared_bytes):
         name = kernel.py_func.__name__
         raise KVFlashError(f"{name} needs {shared_bytes:,} bytes of shared memory here, and the card has {most:,}")
     if math.prod(grid):
+        if current := recorder.get():
+            current.before_launch(replaces)
         backend().run(kernel, grid, threads, shared_bytes, arguments)
 
 

@@ -5,8 +5,7 @@ arrays, cannot give a kernel more than 48 KiB of shared memory, and cannot let i
 """
 
 import struct
-from collections.abc import Callable, Iterable
-from contextvars import ContextVar
+from collections.abc import Iterable
 from functools import cache, cached_property, lru_cache
 from typing import Any
 
@@ -20,10 +19,9 @@ from cuda_kernels.backends.rehearsal import understudy
 from cuda_kernels.backends.toolchain import driver_release
 from cuda_kernels.cards import Card, acting_as
 from cuda_kernels.dialect import Kernel
+from cuda_kernels.recorder import recorder
 from refimpl.ops.types import Array
 from refimpl.support.errors import KVFlashError
-
-launch_counter: ContextVar[Callable[[], None] | None] = ContextVar("launch_counter", default=None)  # a recording's
 
 
 def _checked(returned: tuple) -> Any:
@@ -74,6 +72,22 @@ def _configuration(grid: tuple[int, ...], threads: int, shared_bytes: int, strea
     return config
 
 
+def last_nodes(stream: int) -> tuple[int, ...]:
+    """Of the graph that a stream is recording: those that its next launch would wait for."""
+    status, _, _, _, nodes, *_ = driver.cuStreamGetCaptureInfo(driver.CUstream(stream))
+    _checked((status,))
+    return tuple(map(int, nodes))
+
+
+def _overwrite(node: int, config: Any, function: Any, parameters: int) -> None:
+    """Give a launch that has been recorded another kernel. It keeps its place in the graph."""
+    launch = driver.CUDA_KERNEL_NODE_PARAMS()
+    for name in ["gridDimX", "gridDimY", "gridDimZ", "blockDimX", "blockDimY", "blockDimZ", "sharedMemBytes"]:
+        setattr(launch, name, getattr(config, name))
+    launch.func, launch.kernelParams = function, parameters
+    _checked(driver.cuGraphKernelNodeSetParams(driver.CUgraphNode(node), launch))
+
+
 class Gpu:
     arrays: Any = cupy
 
@@ -101,14 +115,15 @@ class Gpu:
             hand_over(variant)
             return
         function = _load(variant, self._real.capability, shared_bytes)
-        if count_launch := launch_counter.get():
-            count_launch()
         stream = cupy.cuda.get_current_stream()
         early = self.starts_early and stream.is_capturing()  # otherwise Python's launches come too slowly to gain
         config = _configuration(grid, threads, shared_bytes, stream.ptr, early)
         parameters = np.array(_flatten(arguments), np.int64)
         addresses = parameters.ctypes.data + 8 * np.arange(len(parameters))
-        _checked(driver.cuLaunchKernelEx(config, function, addresses.ctypes.data, 0))
+        if (current := recorder.get()) and current.replaced:
+            _overwrite(current.replaced, config, function, addresses.ctypes.data)
+        else:
+            _checked(driver.cuLaunchKernelEx(config, function, addresses.ctypes.data, 0))
 
     @cached_property
     def _blas(self) -> Blas:

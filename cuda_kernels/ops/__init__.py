@@ -8,15 +8,15 @@ and a bad row reads as NaN. `set_rows` is the exception, as a bad slot would los
 from functools import partial
 
 from cuda_kernels.ops import attention, qk, quantised, storing
-from cuda_kernels.ops.activations import gate, soft_cap
+from cuda_kernels.ops.activations import soft_cap
 from cuda_kernels.ops.attention import attend, attend_more
+from cuda_kernels.ops.chains import gate, rms_norm
 from cuda_kernels.ops.cold_experts import count_uses, fetch_experts
 from cuda_kernels.ops.convolution import causal_conv
 from cuda_kernels.ops.delta import delta_rule
 from cuda_kernels.ops.experts import mix_experts
 from cuda_kernels.ops.hadamard import hadamard
 from cuda_kernels.ops.linear import embed, gated_mlp, linear, linears
-from cuda_kernels.ops.norms import rms_norm
 from cuda_kernels.ops.qk import qk_scores
 from cuda_kernels.ops.rope import rope
 from cuda_kernels.ops.rotation import rotate

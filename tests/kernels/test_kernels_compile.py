@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from chain_programs import REAL, fusing, run_twins
 from kernel_cases import CASES, LARGE, QUICK, SLOW, names
 from kernel_harness import fits_the_card, twin
 
@@ -241,11 +242,15 @@ def test_persistent_thread_blocks_leave_no_wave_nearly_empty(lengths, multiproce
     assert rows <= plan.threads and waves * multiprocessors * rows <= 1.1 * sum(lengths)
 
 
-def test_a_steps_arithmetic_compiles():
-    from cuda_kernels.ops.arithmetic import apply
-
-    x = np.ones((1, 2, 3, 8), np.float32)
-    assert_compiles_well(launches(TURING, apply, "add", x, x) + launches(HOPPER, apply, "multiply", x, 1.0))
+@pytest.mark.parametrize(
+    ("name", "card"),
+    [("widest", TURING), *(pytest.param(name, HOPPER, marks=pytest.mark.slow) for name in ["27b-delta", "35b"])],
+)
+def test_a_chain_compiles(name, card):
+    with fusing() as left:
+        *_, last = launches(card, run_twins, REAL[name])
+    assert len(left) == 1
+    assert_compiles_well([last])
 
 
 def test_a_trees_past_goes_to_the_tensor_cores():

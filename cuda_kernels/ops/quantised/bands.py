@@ -15,13 +15,15 @@ from cuda_kernels.dialect import (
     DeviceFunction,
     cuda,
     device_function,
+    do_nothing,
     float32,
     thread_index,
     uint32,
 )
+from cuda_kernels.ops.chains.links import SCRATCH, Link, make_follow
 from cuda_kernels.ops.quantised.activations import INTEGER_WORDS
 from cuda_kernels.ops.quantised.formats import PIECE
-from cuda_kernels.ops.quantised.own_rounding import PIECE_BYTES, load_rounded, make_round
+from cuda_kernels.ops.quantised.own_rounding import PIECE_BYTES, load_rounded, make_round, make_round_after
 from cuda_kernels.ops.quantised.pieces import MOST_WORDS, make_load, make_prefetch
 from cuda_kernels.ops.quantised.rung4_integer_dots import make_dot
 from cuda_kernels.primitives import address, await_earlier_kernels, in_shared, let_next_kernel_start, shuffle_xor
@@ -40,6 +42,7 @@ class Plan(NamedTuple):
     tall: int  # a patch's rows, which divide those of every matrix
     warps: int
     starts_early: bool
+    links: tuple[Link, ...] = ()  # of the chain that works out x, if each thread block is to follow it first
 
     @property
     def threads(self) -> int:
@@ -50,7 +53,7 @@ class Plan(NamedTuple):
 
 
 def _shared_bytes(pieces: int, patches_down: int) -> int:
-    return PIECE_BYTES * pieces + 4 * MOST_ROWS * ceil_div(pieces, WARP) * patches_down
+    return PIECE_BYTES * pieces + 4 * max(MOST_ROWS * ceil_div(pieces, WARP) * patches_down, SCRATCH)
 
 
 def serves(inputs: int) -> bool:
@@ -106,11 +109,13 @@ def make_multiply(plan: Plan, load: DeviceFunction, prefetch: DeviceFunction) ->
     """`multiply(x, band, rows, planes, memory)`, which every thread calls, and then `product(memory, row)`.
 
     Only `load(band, first row, piece, words [MOST_ROWS, ...])` and `prefetch(band, first row, stop)` know where the
-    rows lie. `planes` are those of any matrix in the format, for its codebook.
+    rows lie. `planes` are those of any matrix in the format, for its codebook. If the plan has links, x is their chain.
     """
-    format, pieces, tall, warps, early = plan
+    format, pieces, tall, warps, early, links = plan
     strips, sums_at = ceil_div(pieces, WARP), PIECE_BYTES * pieces // 4  # patches side by side; floats before the sums
-    dot, round_all, prefetches = make_dot(format), make_round(pieces, plan.threads), early and warps == MOST_WARPS
+    dot, prefetches = make_dot(format), early and warps == MOST_WARPS
+    prefetch_inputs, follow = make_follow(links) if links else (do_nothing, None)
+    round_all = make_round_after(follow, pieces) if links else make_round(pieces, plan.threads)
 
     @device_function
     def place_of(patch: int) -> tuple[int, int]:
@@ -137,12 +142,14 @@ def make_multiply(plan: Plan, load: DeviceFunction, prefetch: DeviceFunction) ->
         words, totals = cuda.local.array((MOST_ROWS, MOST_WORDS), uint32), cuda.local.array(MOST_ROWS, float32)
         (patch, lane), patches = divmod(thread_index(), WARP), (rows & 0xFFFF) // tall * strips
         first, piece = place_of(min(patch, patches - 1))
+        if early:
+            prefetch_inputs(x)
         load(band, first, piece, words)  # no kernel writes to weights, so this need not wait
         if early:
             await_earlier_kernels()
         if prefetches:  # the memory would otherwise rest while x is rounded
             prefetch_patches(band, rows, warps, (1 + TURNS_AHEAD) * warps)
-        round_all(address(x), in_shared(address(memory)))
+        round_all(x, memory)
         cuda.syncthreads()
         while patch < patches:
             multiply_patch(in_shared(address(memory)), planes, patch, words, totals)

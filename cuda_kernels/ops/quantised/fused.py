@@ -20,6 +20,7 @@ from cuda_kernels.dialect import (
     thread_index,
 )
 from cuda_kernels.ops.activations import ACTIVATIONS
+from cuda_kernels.ops.chains.chain import chain_before
 from cuda_kernels.ops.quantised.bands import REGISTERS, Plan, make_band_functions, make_multiply, plan_bands, serves
 from cuda_kernels.ops.quantised.formats import PIECE
 from cuda_kernels.ops.quantised.packing import PackedMatrix
@@ -84,10 +85,10 @@ def make_gated_kernel(plan: Plan, activation: Activation) -> Kernel:
 def gated_product(x: Array, gate_proj: PackedMatrix, up_proj: PackedMatrix, activation: Activation) -> Array:
     """The first half of a gated MLP. x [1, E], and weights [F, E] -> [1, F]."""
     (plan, rows), out = plan_bands(up_proj.format, x.shape[1], 2 * len(up_proj)), empty(len(up_proj))
-    rows //= 2
-    arguments = wide_loadable(x)[0], gate_proj.planes, up_proj.planes, rows, out
-    kernel, grid = make_gated_kernel(plan, activation), (ceil_div(len(out), rows),)
-    launch(kernel, grid, plan.threads, *arguments, shared_bytes=plan.shared_bytes(2 * rows))
+    chain, rows = chain_before(x[0], plan.threads), rows // 2
+    kernel, grid = make_gated_kernel(plan._replace(links=chain.links), activation), (ceil_div(len(out), rows),)
+    arguments = gate_proj.planes, up_proj.planes, rows, out
+    chain.launch(kernel, grid, plan.threads, *arguments, shared_bytes=plan.shared_bytes(2 * rows))
     return out[None]
 
 

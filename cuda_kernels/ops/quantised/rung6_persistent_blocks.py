@@ -20,9 +20,10 @@ from cuda_kernels.dialect import (
     specialised,
     thread_index,
 )
+from cuda_kernels.ops.chains.chain import chain_before
 from cuda_kernels.ops.quantised.bands import REGISTERS, Plan, make_band_functions, make_multiply, plan_bands
 from cuda_kernels.ops.quantised.packing import PackedMatrix
-from cuda_kernels.runtime import ceil_div, empty, launch, wide_loadable
+from cuda_kernels.runtime import ceil_div, empty
 from refimpl.ops.types import Array
 
 
@@ -90,10 +91,9 @@ def run_together(x: Array, weights: Sequence[PackedMatrix]) -> list[Array]:
     tasks: tuple | None = None
     for format in reversed(formats):
         tasks = tuple(task for task, weight in zip(task_of, ordered, strict=True) if weight.format == format), tasks
-    kernel = make_kernel(*(plan._replace(format=format) for format in formats))
-    launch(
-        kernel, (blocks[-1],), plan.threads, wide_loadable(x), tasks, rows, out, shared_bytes=plan.shared_bytes(rows)
-    )
+    chain = chain_before(x, plan.threads)
+    kernel = make_kernel(*(plan._replace(format=format, links=chain.links) for format in formats))
+    chain.launch(kernel, (blocks[-1],), plan.threads, tasks, rows, out, shared_bytes=plan.shared_bytes(rows))
     return [out[task.start : task.stop] for task in (task_of[ordered.index(weight)] for weight in weights)]
 
 
