@@ -87,7 +87,7 @@ class Replay(Generic[Result]):
             outer_type, outer_recorder = array_type.set(StepArray), recorder.set(Recorder())
             try:
                 if not self._warm:
-                    self._work()  # compiles and loads the kernels, which cannot be done while recording
+                    self._work()  # compiles the kernels and starts cuBLAS, which cannot be done while recording
                 done = self._record()
             finally:
                 array_type.reset(outer_type)

@@ -160,10 +160,12 @@ def _stack_by_stack(
     x: Array, chosen: Array, gate_proj: Array, up_proj: Array, down_proj: Array, activation: Activation
 ) -> Array:
     """Each pick's MLP [T * K, E]. In a GGUF file each of the three stacks has its own format, and one may have none."""
-    tiles = grouped.cut_up(queue_up(chosen, len(up_proj))) if len(x) >= MANY_TOKENS else None
 
     def is_grouped(stack: Array) -> bool:
         return isinstance(stack, PackedMatrix) and may_use_tensor_cores(stack) and grouped.serves(stack)
+
+    needs_tiles = len(x) >= MANY_TOKENS and any(map(is_grouped, (gate_proj, up_proj, down_proj)))
+    tiles = grouped.cut_up(queue_up(chosen, len(up_proj))) if needs_tiles else None
 
     def project(x: Array, stack: Array) -> Array:
         if tiles and is_grouped(stack):

@@ -8,6 +8,7 @@ import re
 import sys
 
 import cupy
+from chain_programs import REAL, SMALL, check_without_a_graph
 from kernel_cases import CASES
 from kernel_harness import check_case, fits_the_card, on_gpu
 
@@ -17,4 +18,8 @@ chosen = [name for name in CASES if re.search(wanted, name) and fits_the_card(na
 for name in chosen:
     print(name, flush=True)
     check_case(on_gpu, name)
-print(f"{len(chosen)} cases match NumPy")
+programs = {name: program for name, program in (SMALL | REAL).items() if re.search(wanted, f"chain-{name}")}
+for name, program in programs.items():
+    print(f"chain-{name}", flush=True)
+    check_without_a_graph(program, cupy.asarray, cupy.asnumpy)
+print(f"{len(chosen)} cases and {len(programs)} chains match NumPy")

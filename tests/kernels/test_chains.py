@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from chain_programs import REAL, SMALL, by_operators, check_without_a_graph, on_device, programs, run_twins
 from hypothesis import given, settings
+from kernel_cases import matrix
 from kernel_harness import assert_close
 from kernel_inputs import normal
 
 from refimpl.device import open_device
 
-QUICK = ["residual", "delta", "own-result", "rows-torn", "other-op"]
+QUICK = ["delta", "own-result", "rows-torn"]
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in SMALL])
@@ -65,12 +66,14 @@ def test_any_program_in_a_graph(large):
 @pytest.mark.gpu
 @pytest.mark.parametrize("between", ["cupy", "piece"])
 def test_work_of_anothers_between_two_ops_keeps_them_apart(between):
+    """The run before the recording cannot see that work, so the recording needs a kernel that is not loaded yet."""
     gpu, rng = open_device("cuda"), np.random.default_rng(0)
-    x, weight = gpu.upload(normal(rng, 1, 64)), gpu.upload(normal(rng, 64))
+    x, weight = gpu.upload(normal(rng, 1, 416)), gpu.upload_quantised(matrix(rng, "q4_0", 8, 416))
 
     def work():
-        y = gpu.ops.rms_norm(x, weight, 1e-6)
+        y = gpu.ops.rms_norm(x, None, 1e-6)
         y.fill(3) if between == "cupy" else gpu.unrecorded(lambda: y.fill(3))
-        return gpu.ops.rms_norm(y, weight, 1e-6)
+        return gpu.ops.linear(y, weight)
 
-    assert_close(gpu.download(gpu.replayable(work)()), gpu.download(weight)[None], 1e-6)
+    replayed = gpu.download(gpu.replayable(work)())
+    assert_close(replayed, gpu.download(gpu.ops.linear(x * 0 + 3, weight)), 0)

@@ -295,13 +295,13 @@ def test_each_call_of_a_graph_in_pieces_does_all_its_work_in_order(gpu, warm, mo
 @needs_gpu
 def test_a_steps_own_arithmetic_has_cupys_bits(gpu):
     rng = np.random.default_rng(0)
-    x, other, vector, batch = (gpu.upload(normal(rng, *shape)) for shape in [(1, 600), (1, 600), (600,), (3, 600)])
+    x, other, vector, batch = (gpu.upload(normal(rng, *shape)) for shape in [(1, 624), (1, 624), (624,), (3, 624)])
 
     def work():
         y, wide = gpu.ops.soft_cap(x, 9.0), gpu.ops.soft_cap(batch, 9.0)
         turned = y.reshape(1, 2, 3, -1).swapaxes(1, 2)
         ours = other + y, y + vector, y * 0.1, 0.3 * y, y * vector[:1], turned.copy().reshape(1, -1)
-        return *ours, y + batch, wide + wide, y * 2, y[0].copy(), y + vector.astype(np.float64)
+        return *ours, y + batch, wide + wide, y * 2, y[:, 1:] * 0.1, y[0].copy(), y + vector.astype(np.float64)
 
     replayed = gpu.replayable(work)()
     assert {type(each).__name__ for each in replayed[:6]} == {"StepArray"}

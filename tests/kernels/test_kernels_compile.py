@@ -242,10 +242,8 @@ def test_persistent_thread_blocks_leave_no_wave_nearly_empty(lengths, multiproce
     assert rows <= plan.threads and waves * multiprocessors * rows <= 1.1 * sum(lengths)
 
 
-@pytest.mark.parametrize(
-    ("name", "card"),
-    [("widest", TURING), *(pytest.param(name, HOPPER, marks=pytest.mark.slow) for name in ["27b-delta", "35b"])],
-)
+@pytest.mark.parametrize(("name", "card"), [("widest", TURING), ("27b-delta", HOPPER), ("35b", AMPERE)])
+@pytest.mark.slow
 def test_a_chain_compiles(name, card):
     with fusing() as left:
         *_, last = launches(card, run_twins, REAL[name])

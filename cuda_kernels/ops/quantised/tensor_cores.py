@@ -5,8 +5,6 @@ A lane decodes whole pieces, which is not the order of an `mma` fragment, but a 
 long as both sides agree on it.
 """
 
-from functools import cache
-
 from cuda_kernels.dialect import (
     WARP,
     ZERO,
@@ -60,8 +58,7 @@ def _load_x(x: Fragments, step: int, tokens: tuple[int, int], own_x: Array, peak
             peaks[half, index] = shuffle(own_peaks[half], 4 * (2 * member + index))
 
 
-@cache
-def make_tile(format: str, pieces: int, warps: int) -> DeviceFunction:
+def _make_tile(format: str, pieces: int, warps: int) -> DeviceFunction:
     """(x, tokens, planes, first row, last row, tile [warps, TOKENS, ROWS]), after which `tile` has each warp's sums.
 
     `tokens` are this lane's two: its quad's in each half of the tile.
@@ -105,7 +102,7 @@ def make_tile(format: str, pieces: int, warps: int) -> DeviceFunction:
 
 
 @device_function
-def write_token(tile: Array, token: int, out: Array) -> None:
+def _write_token(tile: Array, token: int, out: Array) -> None:
     """A warp adds up one token's sums, and writes them to the start of `out`."""
     row, total = thread_index() % WARP, ZERO
     if row < min(ROWS, len(out)):
@@ -116,7 +113,7 @@ def write_token(tile: Array, token: int, out: Array) -> None:
 
 @specialised
 def make_kernel(format: str, pieces: int, warps: int) -> Kernel:
-    multiply = make_tile(format, pieces, warps)
+    multiply = _make_tile(format, pieces, warps)
 
     @cuda.jit
     def quantised_tile_kernel(x: Fragments, planes: tuple, out: Array) -> None:
@@ -126,7 +123,7 @@ def make_kernel(format: str, pieces: int, warps: int) -> Kernel:
         own_tokens = min(start + quad, tokens - 1), min(start + quad + 8, tokens - 1)
         multiply(x, own_tokens, planes, first, outputs - 1, tile)
         for token in range(thread_index() // WARP, min(TOKENS, tokens - start), warps):
-            write_token(tile, token, out[start + token, first:])
+            _write_token(tile, token, out[start + token, first:])
 
     quantised_tile_kernel.most_registers = MOST_REGISTERS
     return quantised_tile_kernel
