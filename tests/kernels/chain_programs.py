@@ -44,7 +44,7 @@ class Program(NamedTuple):
         def operand(op, view, kind):
             if op in PRODUCTS:
                 kinds = {"linear": ["q4_0"], "linears": ["q4_0", "q8_0"], "mlp": ["q4_0", "q4_0"]}[op]
-                return [*(matrix(rng, each, self.rows, width) for each in kinds), matrix(rng, "q8_0", 4, self.rows)]
+                return [*(matrix(rng, each, self.rows, width) for each in kinds), matrix(rng, "q8_0", 32, self.rows)]
             *rows, size = shape = self.shape(view)
             shapes = {"row": (size,), "one": (1,), "column": (*rows, 1), "gaps": (*rows, 2 * size)}
             return normal(rng, *shapes.get(kind, shape))
