@@ -138,10 +138,10 @@ query_bytes = 2 * 24 * 256 * 4  # a query and its output, in float32
 operations = 4 * 256 * 24 * 4096  # for one query
 RECORDED = {  # bytes, operations, and microseconds on the H100
     "1 query, rung 3": (kv_bytes + query_bytes, operations, 1334),
-    "1 query, rung 6": (kv_bytes + query_bytes, operations, 55.1),
+    "1 query, rung 6": (kv_bytes + query_bytes, operations, 55.0),
     "1 query, rung 8": (kv_bytes + query_bytes, operations, 12.5),
-    "512 queries, rung 8": (kv_bytes + 512 * query_bytes, 512 * operations, 1227),
-    "512 queries, rung 10": (kv_bytes + 512 * query_bytes, 512 * operations, 142),
+    "512 queries, rung 8": (kv_bytes + 512 * query_bytes, 512 * operations, 1238),
+    "512 queries, rung 10": (kv_bytes + 512 * query_bytes, 512 * operations, 141),
 }
 floors = {}
 for name, (size, work, took) in RECORDED.items():
@@ -207,7 +207,7 @@ assert ops["attend"][0] == 40
 #
 # - **Are the counts what you expected?** A copy that is made for each token, and not once, shows here first.
 # - **What is each part's share?** Making a part free saves only its share, which is *Amdahl's law*. Qwen3.6-27B in
-#   bfloat16 decodes 54.5 tokens a second at 4K, and its 16 attention layers take about 1% of each step. Reading the
+#   bfloat16 decodes 54.6 tokens a second at 4K, and its 16 attention layers take about 1% of each step. Reading the
 #   51.2 GB of weights takes over 90%.
 # - **Do the parts add up to the whole?** What is missing is overhead. Here that is Python, and on a GPU it is the gaps
 #   between kernels.
@@ -217,7 +217,7 @@ assert ops["attend"][0] == 40
 # and gives its occupancy and how near it is to each of the two limits.
 
 # %%
-step = 1 / 54.5
+step = 1 / 54.6
 assert round(100 * 16 * 12.5e-6 / step) == 1 and 51.2e9 / MEMORY_RATE / step > 0.9
 
 # %% [markdown]
