@@ -56,6 +56,7 @@ class Tokenizer:
         self._required_bos = [] if bos is None else [bos]
         self._turns: dict[str, array[int]] = {}
         self._remembered = 0
+        self._slice_lengths: dict[str, int] = {}
 
     @property
     def eos_id(self) -> int | None:
@@ -128,8 +129,7 @@ class Tokenizer:
             return None
         text, least = text.strip(), 0  # a template may trim it
         for start in range(0, len(text), SLICE):
-            (encoding,) = self._parsing.encode_batch_fast([_checked(text[start : start + SLICE])], False, False)
-            least += len(encoding) - TOKENS_PER_CUT
+            least += self._slice_length(text[start : start + SLICE]) - TOKENS_PER_CUT
             if least > max_ctx:
                 return least * len(text) // min(start + SLICE, len(text))
         return None
@@ -230,6 +230,15 @@ class Tokenizer:
         literal.add_tokens([token for _, token in sorted((self._added | as_special).items())])
         literal.encode_special_tokens = True
         return literal
+
+    def _slice_length(self, text: str) -> int:
+        """In tokens. It is remembered, as a conversation's start is counted again with every turn."""
+        if (length := self._slice_lengths.get(text)) is None:
+            if len(self._slice_lengths) * SLICE > REMEMBERED_CHARACTERS:
+                self._slice_lengths = {}
+            (encoding,) = self._parsing.encode_batch_fast([_checked(text)], False, False)
+            length = self._slice_lengths[text] = len(encoding)
+        return length
 
     def _stretch_ids(self, tagged: str) -> Sequence[int]:
         if (ids := self._turns.get(tagged)) is None:

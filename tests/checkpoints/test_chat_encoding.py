@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import tokenizers
@@ -168,3 +169,16 @@ def test_generation_settings(tmp_path):
     given = {"do_sample": True, "temperature": 0.6, "top_k": "many", "top_p": None, "stop_strings": "END", "other": 1}
     (folder / "generation_config.json").write_text(json.dumps(given))
     assert load_model(folder).generation == {"do_sample": True, "temperature": 0.6, "stop_strings": ["END"]}
+
+
+def test_a_long_conversations_start_is_counted_once(monkeypatch):
+    tokenizer, size = load_tokenizer(FIXTURES / "llama"), tokenizer_module.SLICE
+    tokenizer._parsing = counting = Mock(wraps=tokenizer._parsing)
+    document = "".join(letter * size for letter in "abc")
+    for turns in ["Why?", "Why? Because. And?"]:
+        assert tokenizer.excess_length(document + turns, len(document) - 1) is None
+    assert counting.encode_batch_fast.call_count == 3 + 2
+
+    monkeypatch.setattr(tokenizer_module, "REMEMBERED_CHARACTERS", size)
+    assert tokenizer.excess_length(document.upper(), 2 * size) > 2 * size
+    assert len(tokenizer._slice_lengths) <= 2
