@@ -3,7 +3,6 @@
 import itertools
 import json
 import shutil
-from unittest.mock import Mock
 
 import pytest
 import tokenizers
@@ -173,11 +172,11 @@ def test_generation_settings(tmp_path):
 
 def test_a_long_conversations_start_is_counted_once(monkeypatch):
     tokenizer, size = load_tokenizer(FIXTURES / "llama"), tokenizer_module.SLICE
-    tokenizer._parsing = counting = Mock(wraps=tokenizer._parsing)
-    document = "".join(letter * size for letter in "abc")
-    for turns in ["Why?", "Why? Because. And?"]:
-        assert tokenizer.excess_length(document + turns, len(document) - 1) is None
-    assert counting.encode_batch_fast.call_count == 3 + 2
+    counting = Counting(tokenizer)
+    document, endings = "".join(letter * size for letter in "abc"), ["Why?", "Why? Because. And?"]
+    for ending in endings:
+        assert tokenizer.excess_length(document + ending, len(document) - 1) is None
+    assert counting.work == len(document) + sum(map(len, endings))
 
     monkeypatch.setattr(tokenizer_module, "REMEMBERED_CHARACTERS", size)
     assert tokenizer.excess_length(document.upper(), 2 * size) > 2 * size
