@@ -119,7 +119,8 @@ def test_the_commands_say_when_chunks_were_out_of_sight(kvflash):
 
 @pytest.mark.real_model
 def test_exact_gives_the_real_models_answer(device):
-    model = load_model(SMOLLM, device)
+    """In float32 weights. With bfloat16 a GPU rounds each activation to two terms, which alone can use up the bound."""
+    model = load_model(SMOLLM, device, widen=True)
     asked = "\n\n".join(story()[:14]) + "\n\nRetell the beginning of this story."
     ids = model.tokenizer.encode_chat([{"role": "user", "content": asked}])
     full, exact = (Context(model, pool, kv="f32", max_ctx=2048, **drafting(model)) for pool in (None, 448))
