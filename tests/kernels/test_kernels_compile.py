@@ -190,7 +190,8 @@ def test_other_cases_compile(name):
     [
         ("attend-f16-6-2-64-decode", AMPERE, "tensor_cores_kernel"),
         ("attend-f16-5-1-64-prefill", HOPPER, "tensor_cores_kernel"),
-        ("attend-q8_0-24-4-256-real-wide", HOPPER, "ping_pong_kernel"),
+        ("attend-q8_0-24-4-256-real-wide", HOPPER, "shared_tiles_kernel"),
+        ("attend-q4_0-24-4-256-real-prefill", HOPPER, "ping_pong_kernel"),
         ("attend-f16-64-8-128-real-wide-window", HOPPER, "ping_pong_kernel"),
         ("attend-q4_0-48-8-128-real-prefill", HOPPER, "shared_tiles_kernel"),
         ("attend-f16-6-2-64-decode", TURING, "tensor_cores_kernel"),

@@ -46,8 +46,8 @@ await_copies = make_await_copies(0)
 
 
 def pays(problem: Problem, kv: str) -> bool:
-    """A warp with two stacks has no registers left in which to hold twice its share of a quantised tile."""
-    return kv == "f16" or stacks_for(problem.q.shape[2]) == 1
+    """A warp holds twice its share of a quantised tile in registers. With two stacks, or 8-bit codes, they spill."""
+    return kv == "f16" or (kv != "q8_0" and stacks_for(problem.q.shape[2]) == 1)
 
 
 @cache
