@@ -59,7 +59,7 @@ def test_the_lesson_on_measuring_quotes_the_manuals_figures():
     manual = "".join(
         (TUTORIALS.parent / "docs" / page).read_text("utf-8") for page in ("performance.md", "quantised.md")
     )
-    quoted = [*re.findall(r"operations, ([\d.]+)\),", lesson), "3.01", "765", "370", "200", "54.6", "51.2"]
+    quoted = [*re.findall(r"operations, ([\d.]+)\),", lesson), "3.01", "765", "370", "200", "54.7", "51.2"]
     for text in (lesson, manual.replace(",", "")):
         assert len(quoted) == 11 and set(quoted) <= set(re.findall(r"\d+(?:\.\d+)?", text))
 

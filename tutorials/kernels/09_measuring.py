@@ -207,7 +207,7 @@ assert ops["attend"][0] == 40
 #
 # - **Are the counts what you expected?** A copy that is made for each token, and not once, shows here first.
 # - **What is each part's share?** Making a part free saves only its share, which is *Amdahl's law*. Qwen3.6-27B in
-#   bfloat16 decodes 54.6 tokens a second at 4K, and its 16 attention layers take about 1% of each step. Reading the
+#   bfloat16 decodes 54.7 tokens a second at 4K, and its 16 attention layers take about 1% of each step. Reading the
 #   51.2 GB of weights takes over 90%.
 # - **Do the parts add up to the whole?** What is missing is overhead. Here that is Python, and on a GPU it is the gaps
 #   between kernels.
@@ -217,7 +217,7 @@ assert ops["attend"][0] == 40
 # and gives its occupancy and how near it is to each of the two limits.
 
 # %%
-step = 1 / 54.6
+step = 1 / 54.7
 assert round(100 * 16 * 12.5e-6 / step) == 1 and 51.2e9 / MEMORY_RATE / step > 0.9
 
 # %% [markdown]
