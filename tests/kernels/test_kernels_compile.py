@@ -203,7 +203,10 @@ def test_which_kernel_attends(name, card, kernel):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["attend-q8_0-24-4-256-real-wide", "attend-f16-64-8-128-real-wide-window"])
+@pytest.mark.parametrize(
+    "name",
+    ["attend-q8_0-24-4-256-real-wide", "attend-q4_0-24-4-256-real-prefill", "attend-f16-64-8-128-real-wide-window"],
+)
 def test_warpgroups_have_no_call_that_would_make_their_products_wait_for_each_other(name):
     ptx = compile_once(launches_of(name, HOPPER)[0].variant)
     assert "wgmma" in ptx and not re.search(r"\b(call|div|rem|sqrt|rcp\.rn)\b", ptx)
